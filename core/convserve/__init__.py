@@ -1,0 +1,31 @@
+"""convserve's Python API: classify pictures, read them as a person sees them, and report on a model's layers."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+# onnxruntime reads this when it is imported. Every convserve package imports this one first.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+if TYPE_CHECKING:
+    from convserve.classifier import Classifier, Prediction
+    from convserve.errors import ConvserveError
+    from convserve.images import read_image
+    from convserve.report import layer_report
+
+__all__ = ["Classifier", "ConvserveError", "Prediction", "layer_report", "read_image"]
+
+# Imported on first use, so that `convserve --help` does not wait for numpy and onnxruntime.
+_HOMES = {
+    "Classifier": "classifier",
+    "Prediction": "classifier",
+    "ConvserveError": "errors",
+    "read_image": "images",
+    "layer_report": "report",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'convserve' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"convserve.{_HOMES[name]}"), name)

@@ -1,0 +1,163 @@
+"""A model file, loaded and checked, that turns pictures into ranked labels."""
+
+import itertools
+import os
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import overload
+
+import numpy as np
+from PIL import Image
+
+from convserve.card import INPUT_NAME, OUTPUT_NAME, ModelCard
+from convserve.cpus import cpu_budget
+from convserve.errors import ImageError, ModelError
+from convserve.images import MAX_MEGAPIXELS, Pixels
+from convserve.pixels import ImageSource, to_pixels
+from convserve.session import Device, InferenceSession, Probabilities, device_of, one_line, open_session
+
+BUNDLED_MODEL = Path(__file__).parent / "bundled" / "cifar10.onnx"
+
+# Below this cost for one image, waking more threads for a run takes longer than they save.
+LIGHT_MODEL_S = 0.002
+# A batch holds about this much work, so that one thread never hoards images while another is free.
+BATCH_WORK_S = 0.15
+MAX_BATCH = 32
+
+
+@dataclass
+class Prediction:
+    index: int
+    label: str
+    probability: float
+
+
+class Classifier:
+    """A convserve model file, ready to use. With no path, the bundled CIFAR-10 model.
+
+    Loading runs the model and checks its output, so a Classifier that exists works. It may be shared by threads.
+    `cores` defaults to all that the process may use.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str] = BUNDLED_MODEL, device: Device = "auto", cores: int | None = None
+    ) -> None:
+        self.path = Path(path)
+        self.cores = cores or cpu_budget()
+        self._session = open_session(self.path, device, threads=1)
+        self.device = device_of(self._session)
+        self.card = ModelCard.from_metadata(self._session.get_modelmeta().custom_metadata_map, self.path)
+        self.seconds_per_image = self._check()
+        self.is_light = self.device == "cpu" and self.seconds_per_image < LIGHT_MODEL_S
+        self.batch_size = max(2, min(MAX_BATCH, int(BATCH_WORK_S / self.seconds_per_image)))
+
+    @overload
+    def predict(self, images: ImageSource, top_k: int = 5) -> list[Prediction]: ...  # type: ignore[overload-overlap]
+    @overload
+    def predict(self, images: Iterable[ImageSource], top_k: int = 5) -> list[list[Prediction]]: ...
+    def predict(
+        self, images: ImageSource | Iterable[ImageSource], top_k: int = 5
+    ) -> list[Prediction] | list[list[Prediction]]:
+        """The `top_k` likeliest classes of one image, or of each of many, best first.
+
+        An image is encoded bytes, a path, a Pillow image or uint8 pixels. The first bad one raises ImageError.
+        """
+        if top_k < 1:
+            raise ValueError(f"top_k is {top_k}; it must be at least 1")
+        if isinstance(images, bytes | str | os.PathLike | Image.Image) or (
+            isinstance(images, np.ndarray) and images.ndim < 4
+        ):
+            return self.predict([images], top_k)[0]
+        sources = list(images)
+        ranked = []
+        for position, (source, outcome) in enumerate(zip(sources, self.score(sources), strict=True)):
+            if isinstance(outcome, ImageError):
+                name = source if isinstance(source, str | os.PathLike) else f"image {position}"
+                raise type(outcome)(f"{name}: {outcome}")
+            ranked += self.rank(outcome[None], top_k)
+        return ranked
+
+    def score(
+        self, images: Sequence[ImageSource], max_megapixels: float = MAX_MEGAPIXELS
+    ) -> Iterator[Probabilities | ImageError]:
+        """Each image's float32 [classes], or what is wrong with it, in order. Uses every core, in bounded memory."""
+        if len(images) == 1:
+            yield from self._score_batch(images, max_megapixels, alone=True)
+            return
+        size = max(1, min(self.batch_size, len(images) // (4 * self.cores)))
+        with ThreadPoolExecutor(self.cores) as pool:
+            starts = range(0, len(images), size)
+            jobs = (pool.submit(self._score_batch, images[at : at + size], max_megapixels) for at in starts)
+            ahead: deque[Future[list[Probabilities | ImageError]]] = deque(itertools.islice(jobs, 2 * self.cores))
+            while ahead:
+                yield from ahead.popleft().result()
+                ahead.extend(itertools.islice(jobs, 1))
+
+    def run(self, pixels: Pixels, alone: bool = False) -> Probabilities:
+        """uint8 [N, H, W, C] to float32 [N, classes], always finite.
+
+        It uses one core, as that gives most images a second when every core has its own batch. With `alone` the
+        caller has nothing else to run, and this run takes all cores.
+        """
+        spread = alone and self.cores > 1 and self.device == "cpu" and not self.is_light
+        return self._run(self._wide_session if spread else self._session, pixels)
+
+    def rank(self, probabilities: Probabilities, top_k: int) -> list[list[Prediction]]:
+        """The `top_k` best of each row of float32 [N, classes]. Equal probabilities keep the labels' order."""
+        order = np.argsort(-probabilities, axis=1, kind="stable")[:, :top_k]
+        best = probabilities[np.arange(len(order))[:, None], order]
+        labels = self.card.labels
+        return [
+            [Prediction(index, labels[index], value) for index, value in zip(indices, values, strict=True)]
+            for indices, values in zip(order.tolist(), best.tolist(), strict=True)
+        ]
+
+    @cached_property
+    def _wide_session(self) -> InferenceSession:
+        """onnxruntime fixes the thread count for each session, so a lone run needs a second one."""
+        return open_session(self.path, "cpu", threads=self.cores)
+
+    def _score_batch(
+        self, images: Sequence[ImageSource], max_megapixels: float, alone: bool = False
+    ) -> list[Probabilities | ImageError]:
+        decoded: list[Pixels | ImageError] = []
+        for image in images:
+            try:
+                decoded.append(to_pixels(image, self.card.resize, max_megapixels))
+            except ImageError as error:
+                decoded.append(error)
+        good = [pixels for pixels in decoded if not isinstance(pixels, ImageError)]
+        rows = iter(self.run(np.array(good), alone) if good else ())
+        return [outcome if isinstance(outcome, ImageError) else next(rows) for outcome in decoded]
+
+    def _run(self, session: InferenceSession, pixels: Pixels) -> Probabilities:
+        try:
+            probabilities: Probabilities = session.run([OUTPUT_NAME], {INPUT_NAME: pixels})[0]
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise ModelError(f"{self.path.name} failed to run: {one_line(error)}") from None
+        if probabilities.shape != (len(pixels), len(self.card.labels)):
+            raise ModelError(
+                f"{self.path.name} gave an output of shape {list(probabilities.shape)} "
+                f"for {len(pixels)} images and {len(self.card.labels)} labels"
+            )
+        if not np.isfinite(probabilities).all():
+            raise ModelError(f"{self.path.name} gave a probability that is not a finite number")
+        return probabilities
+
+    def _check(self) -> float:
+        """Check the output on a batch of noise, and return the seconds that one image takes on one core."""
+        noise = np.random.default_rng(0).integers(0, 256, (2, *self.card.resize.shape), np.uint8)
+        total = self._run(self._session, noise).sum(axis=1)
+        if not np.allclose(total, 1, atol=0.01):
+            raise ModelError(f"{self.path.name} gave probabilities that sum to {total[0]:.4g}, not 1")
+        times: list[float] = []
+        while len(times) < 10 and sum(times) < 0.03:  # the fastest run is the one that nothing disturbed
+            start = time.perf_counter()
+            self._run(self._session, noise[:1])
+            times.append(time.perf_counter() - start)
+        return min(times)

@@ -1,0 +1,46 @@
+"""A short cut for the commonest upload: a JPEG whose pixels need no turning and no colour conversion.
+
+simplejpeg and Pillow both decode with libjpeg-turbo and give the same pixels, but opening a file in Pillow costs
+more than decoding a small one. Whatever is unusual in any way is left to Pillow, which also words the errors.
+"""
+
+import numpy as np
+import simplejpeg
+from numpy.typing import NDArray
+
+_START_OF_SCAN = 0xDA
+_EXIF, _ICC_PROFILE = 0xE1, 0xE2
+_MAX_SEGMENTS = 32  # ordinary files have about ten; the limit bounds this Python loop
+_COLOUR_SPACES = {"YCbCr": "RGB", "Gray": "GRAY"}
+
+
+def plain_header(data: bytes) -> tuple[int, int, str] | None:
+    """Width, height and the colour space to decode to, or None if this is not a plain JPEG."""
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    at = 2
+    try:
+        for _ in range(_MAX_SEGMENTS):
+            marker = data[at + 1]
+            if data[at] != 0xFF or marker in (_EXIF, _ICC_PROFILE, 0xFF):
+                return None
+            if marker == _START_OF_SCAN:
+                height, width, stored, _ = simplejpeg.decode_jpeg_header(data)
+                return width, height, _COLOUR_SPACES[stored]
+            at += 2 + (data[at + 2] << 8 | data[at + 3])
+    except (LookupError, ValueError):
+        pass
+    return None
+
+
+def decode(data: bytes, header: tuple[int, int, str], shrink: int) -> NDArray[np.uint8] | None:
+    """uint8 [H, W, 1 or 3] at 1/`shrink` of full size, or None if libjpeg has any complaint."""
+    width, height, colour_space = header
+    try:
+        if shrink == 1:
+            return simplejpeg.decode_jpeg(data, colour_space)
+        return simplejpeg.decode_jpeg(
+            data, colour_space, min_width=-(-width // shrink), min_height=-(-height // shrink)
+        )
+    except ValueError:
+        return None

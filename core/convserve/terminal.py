@@ -1,0 +1,34 @@
+"""What commands show on a terminal. Results go to stdout; progress and notes go to stderr."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track
+
+T = TypeVar("T")
+
+_ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0), *range(0xD800, 0xE000))}
+
+
+def console(stderr: bool = False) -> Console:
+    """A console that never takes users' text for markup, and does not wrap lines that go into a pipe."""
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 10_000
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def printable(text: object) -> str:
+    """A label or a file name with its control characters and undecodable bytes spelled out."""
+    return str(text).translate(_ESCAPES)
+
+
+def note(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def progress(items: Iterable[T], total: int, description: str) -> Iterator[T]:
+    """Yield `items` under a progress bar, which shows only on a terminal and leaves nothing behind."""
+    if sys.stderr.isatty():
+        items = track(items, description, total, console=console(stderr=True), transient=True)
+    return iter(items)
