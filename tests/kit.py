@@ -1,0 +1,147 @@
+"""What tests in several folders share: pictures, tiny models with known answers, the command, a real server."""
+
+import contextlib
+import http.client
+import io
+import json
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+from convserve.card import ModelCard, ResizeRule
+from convserve_export.model_file import save_model
+
+COLOURS = {"red": (220, 30, 30), "green": (30, 220, 30), "blue": (30, 30, 220)}
+
+
+def encode(image, format="PNG", **options):
+    """A Pillow image or an array, as the bytes of a file."""
+    file = io.BytesIO()
+    (Image.fromarray(image) if isinstance(image, np.ndarray) else image).save(file, format, **options)
+    return file.getvalue()
+
+
+def plain(colour, size=(40, 30), format="PNG"):
+    """A picture of one colour: a name in COLOURS, or an RGB triple."""
+    return encode(Image.new("RGB", size, COLOURS.get(colour, colour)), format)
+
+
+def colour_folders(folder, each=4):
+    """Class folders red, green and blue, of distinct pictures."""
+    for name, colour in COLOURS.items():
+        (folder / name).mkdir(parents=True)
+        for number in range(each):
+            (folder / name / f"{number}.png").write_bytes(plain(tuple(value + number for value in colour)))
+    return folder
+
+
+def colour_model(path, labels=tuple(COLOURS), size=8, ballast=0, logit_scale=1 / 64, **card_fields):
+    """A model file that answers softmax(mean colour * logit_scale). Each unit of `ballast` adds some 3 ms an image."""
+    nodes = [
+        helper.make_node("Cast", ["image"], ["floats"], to=TensorProto.FLOAT),
+        helper.make_node("Transpose", ["floats"], ["planes0"], perm=[0, 3, 1, 2]),
+    ]
+    # An identity convolution in two steps: 3 channels to many copies, and their mean back to 3.
+    copies = 2_000_000 // size**2 // 3
+    weights = {
+        "scale": np.float32(logit_scale),
+        "spread": np.tile(np.eye(3, dtype=np.float32), (copies, 1))[..., None, None] if ballast else None,
+        "gather": np.tile(np.eye(3, dtype=np.float32), (1, copies))[..., None, None] / copies if ballast else None,
+    }
+    for step in range(ballast):
+        nodes.append(helper.make_node("Conv", [f"planes{step}", "spread"], [f"wide{step}"]))
+        nodes.append(helper.make_node("Conv", [f"wide{step}", "gather"], [f"planes{step + 1}"]))
+    nodes += [
+        helper.make_node("GlobalAveragePool", [f"planes{ballast}"], ["pooled"]),
+        helper.make_node("Flatten", ["pooled"], ["mean"]),
+        helper.make_node("Mul", ["mean", "scale"], ["logits"]),
+        helper.make_node("Softmax", ["logits"], ["probabilities"]),
+    ]
+    graph = helper.make_graph(
+        nodes,
+        "colours",
+        [helper.make_tensor_value_info("image", TensorProto.UINT8, ["N", size, size, 3])],
+        [helper.make_tensor_value_info("probabilities", TensorProto.FLOAT, ["N", 3])],
+        [numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items() if value is not None],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
+    save_model(model, ModelCard(labels=list(labels), resize=ResizeRule(height=size, width=size), **card_fields), path)
+    return path
+
+
+def colour_probabilities(colour):
+    """What `colour_model` must answer for a picture of one colour."""
+    odds = np.exp(np.array(COLOURS.get(colour, colour)) / 64)
+    return odds / odds.sum()
+
+
+def convserve(*arguments, status=0, **options):
+    """Run the command as a user would, and check its exit status."""
+    command = [sys.executable, "-m", "convserve", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == status, done.stderr
+    return done
+
+
+@dataclass
+class Reply:
+    status: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+    @property
+    def json(self):
+        return json.loads(self.body)
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    port: int
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    def connect(self):
+        return contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=60))
+
+    def request(self, method, path, body=None, headers=None):
+        with self.connect() as connection:
+            connection.request(method, path, body, headers or {})
+            response = connection.getresponse()
+            return Reply(response.status, response.headers, response.read())
+
+    def get(self, path):
+        return self.request("GET", path)
+
+    def post(self, path, body, content_type=None):
+        return self.request("POST", path, body, {"Content-Type": content_type} if content_type else None)
+
+    def samples(self):
+        families = text_string_to_metric_families(self.get("/metrics").body.decode())
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        """The sum of the samples called `name` that carry `labels`."""
+        return sum(s.value for s in self.samples() if s.name == name and labels.items() <= s.labels.items())
+
+
+@contextlib.contextmanager
+def serving(*arguments, command=(sys.executable, "-m", "convserve"), **options):
+    """A real `convserve serve` process on a free port, once it is ready."""
+    line = [*command, "serve", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            address = re.search(r"http://127\.0\.0\.1:(\d+)", process.stdout.readline())
+            assert address, "the server did not start"
+            yield Server(process, int(address[1]))
+        finally:
+            process.terminate()
+            process.wait(30)
