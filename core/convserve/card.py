@@ -43,6 +43,43 @@ class Accuracy(BaseModel):
     data: str
 
 
+class Trial(BaseModel):
+    """One variant that `optimize` built, and how it did on the scoring images."""
+
+    name: str
+    recipe: list[str] = Field(description="What was done to the original.")
+    ms_per_image: float = Field(description="Mean, on one core.")
+    divergence: float = Field(description="Mean Kullback-Leibler divergence from the original's output, in nats.")
+    agreement: float = Field(description="Share of images with the original's top-1 answer.")
+    top1: float | None = None
+    kept: float | None = Field(default=None, description="Its top-1 over the original's.")
+    interval: tuple[float, float] = Field(description="Paired 95% interval of `kept`; without labels, of `agreement`.")
+
+
+class Optimization(BaseModel):
+    """What `optimize` tried, and what it chose. The first trial is the original."""
+
+    source: str = Field(description="The name of the original file.")
+    chosen: str
+    reason: str
+    criterion: Literal["kept", "agreement"]
+    required: float
+    data: str
+    images: int
+    calibration_data: str
+    calibration_images: int
+    machine: str
+    trials: list[Trial]
+
+
+class Stage(BaseModel):
+    """A network inside a rewritten graph, as it was before the rewrite."""
+
+    name: str
+    share: float = Field(ge=0, le=1, description="Expected fraction of images that run it; 1 for the first.")
+    report: dict[str, JsonValue] = Field(description="The layer report of its source.")
+
+
 class ModelCard(BaseModel):
     format_version: int = FORMAT_VERSION
     labels: list[str] = Field(min_length=1, description="One for each output, in order.")
@@ -50,6 +87,8 @@ class ModelCard(BaseModel):
     resize: ResizeRule
     provenance: dict[str, JsonValue] = Field(default_factory=dict, description="Where the weights came from.")
     accuracy: Accuracy | None = None
+    optimization: Optimization | None = None
+    stages: list[Stage] | None = Field(default=None, description="Present where `optimize` changed the structure.")
 
     @model_validator(mode="after")
     def _one_id_for_each_label(self) -> Self:
