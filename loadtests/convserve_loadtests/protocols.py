@@ -46,5 +46,5 @@ def top_answer(response_body: bytes | str) -> int | None:
         case {"outputs": [{"datatype": "BYTES", "data": [str(wrapped), *_]}, *_]}:
             return top_answer(wrapped)
         case {"outputs": [{"data": [_, *_] as scores}, *_]} if set(map(type, scores)) <= {int, float}:
-            return scores.index(max(scores))
+            return int(scores.index(max(scores)))
     return None

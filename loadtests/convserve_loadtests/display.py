@@ -1,0 +1,20 @@
+"""A report on the terminal."""
+
+import rich.table
+
+from convserve.terminal import console, printable
+from convserve_loadtests.run import Report
+from convserve_loadtests.wording import conditions, headline, tables
+
+
+def show(report: Report) -> None:
+    out = console()
+    out.print(headline(report), style="bold")
+    out.print(printable(conditions(report)))
+    for title, header, rows in tables(report):
+        columns = (rich.table.Column(name, justify="right") for name in header[1:])
+        table = rich.table.Table(title, *columns, box=None, pad_edge=False)
+        for row in rows:
+            table.add_row(*map(printable, row))
+        out.print()
+        out.print(table)

@@ -1,0 +1,115 @@
+"""The figures of one finished run. Field names are the keys of the JSON."""
+
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from convserve_loadtests.driver import NOTICEABLE_S, Driver, Load
+from convserve_loadtests.log import Floats, Outcome, Requests
+from convserve_loadtests.shapes import SOAK_CLIMB
+from convserve_loadtests.stages import ServerTime
+
+PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "p99.9": 99.9, "max": 100}
+
+
+@dataclass(frozen=True)
+class Window:
+    """A slice of a run. Good answers count where they arrived; everything else where its request was planned."""
+
+    start_s: float
+    end_s: float
+    offered_per_s: float
+    good_per_s: float
+    failed_per_s: float
+    latency_ms: dict[str, float] | None
+
+
+@dataclass(frozen=True)
+class Generator:
+    cpu_share: float
+    send_lag_ms: dict[str, float] | None
+    bottleneck: str | None  # why the figures may show the generator's limit, not the server's
+
+
+@dataclass(frozen=True)
+class Summary:
+    load: Load
+    duration_s: float
+    offered_per_s: float
+    good_per_s: float
+    requests: int
+    good: int
+    refused: int
+    timeouts: int
+    errors: int
+    unsent: int
+    faults: dict[str, int]
+    latency_ms: dict[str, float] | None
+    top1: float | None
+    scored: int
+    generator: Generator
+    server: ServerTime | None
+    drift: dict[str, Window] | None  # a soak's first and last fifth at full load
+    timeline: list[Window]
+
+
+def summarise(driver: Driver, requests: Requests, server: ServerTime | None) -> Summary:
+    seconds, answers = driver.sending_s, np.sort(requests.good_arrivals())
+
+    def window(start: float, end: float) -> Window:
+        part, width = requests.between(start, end), end - start
+        first, last = np.searchsorted(answers, [start, end]).tolist()
+        rates = len(part) / width, (last - first) / width, part.failed() / width
+        return Window(start, end, *rates, _spread(part.waits()))
+
+    whole, drift = window(0, seconds), None
+    if driver.load.shape == "soak" and (climb := SOAK_CLIMB * driver.load.duration_s) < seconds:
+        fifth = (seconds - climb) / 5
+        drift = {"early": window(climb, climb + fifth), "late": window(seconds - fifth, seconds)}
+    edges = np.linspace(0, seconds, np.clip(len(requests) // 25, 5, 50) + 1).tolist()
+    lag_ms = _spread(requests.lag) if driver.load.rate else None
+    return Summary(
+        load=driver.load,
+        duration_s=seconds,
+        offered_per_s=whole.offered_per_s,
+        good_per_s=whole.good_per_s,
+        requests=len(requests),
+        good=requests.count(Outcome.GOOD),
+        refused=requests.count(Outcome.REFUSED),
+        timeouts=requests.count(Outcome.TIMEOUT),
+        errors=requests.count(Outcome.ERROR),
+        unsent=requests.count(Outcome.UNSENT),
+        faults=dict(driver.faults.most_common()),
+        latency_ms=whole.latency_ms,
+        top1=driver.correct / driver.scored if driver.scored else None,
+        scored=driver.scored,
+        generator=Generator(driver.cpu_share, lag_ms, _bottleneck(driver, lag_ms, whole.latency_ms)),
+        server=server,
+        drift=drift,
+        timeline=[window(start, end) for start, end in itertools.pairwise(edges)],
+    )
+
+
+def _spread(seconds: Floats) -> dict[str, float] | None:
+    """Milliseconds. Each percentile is a value that was seen, never one between two."""
+    if not len(seconds):
+        return None
+    values = np.percentile(seconds, list(PERCENTILES.values()), method="inverted_cdf") * 1000
+    return {"mean": float(seconds.mean()) * 1000, **dict(zip(PERCENTILES, values.tolist(), strict=True))}
+
+
+def _bottleneck(driver: Driver, lag_ms: dict[str, float] | None, latency_ms: dict[str, float] | None) -> str | None:
+    # An open loop that keeps to its plan is sound however busy it is. A closed loop slows down in silence.
+    late = lag_ms and latency_ms and lag_ms["p99"] > max(NOTICEABLE_S * 1000, latency_ms["p99"] / 5)
+    if driver.cpu_share > 0.9 and (late or driver.held or driver.load.concurrency):
+        return f"it used {driver.cpu_share:.0%} of its one core; spread the load over several machines"
+    if driver.held:
+        return "requests had to wait for a free connection; raise --max-connections"
+    if unsent := driver.log.counts[Outcome.UNSENT]:
+        return f"it could not send {unsent:,} requests; check `ulimit -n` and the machine's load"
+    if late and lag_ms:
+        return f"1% of requests left {lag_ms['p99']:,.0f} ms late or more; give it a core of its own"
+    if driver.load.concurrency and driver.stalled_s > driver.sending_s / 10:
+        return f"it ran behind for {driver.stalled_s:.1f} s in all; give it a core of its own"
+    return None
