@@ -5,6 +5,7 @@ import http.client
 import io
 import json
 import re
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -143,5 +144,5 @@ def serving(*arguments, command=(sys.executable, "-m", "convserve"), **options):
             assert address, "the server did not start"
             yield Server(process, int(address[1]))
         finally:
-            process.terminate()
+            process.send_signal(signal.SIGINT)  # SIGTERM would wait out the drain delay
             process.wait(30)

@@ -12,29 +12,29 @@ from convserve.errors import UnsupportedImageError
 _MODES = {1: "L", 3: "RGB", 4: "CMYK"}
 
 
-def flatten(image: Image.Image) -> NDArray[np.uint8]:
-    """Opaque uint8 [H, W, C] in the image's own colour space: grey (C = 1), RGB (3) or CMYK (4)."""
+def flatten(image: Image.Image) -> Image.Image:
+    """The image with 8 bits a sample and no transparency, in its own colour space: mode L, RGB or CMYK."""
     if image.mode in ("I", "F"):
         raise UnsupportedImageError(
             "the image holds signed, 32-bit or floating-point samples, which have no fixed black and white; "
             "save it with 8 or 16 unsigned bits"
         )
-    if image.mode.startswith("I;16"):
+    if image.mode.startswith("I;16"):  # Pillow's own conversion clips these instead of scaling
         samples = np.asarray(image)
         grey = (samples >> 8).astype(np.uint8)
         if "transparency" in image.info:
             grey[samples == image.info["transparency"]] = 255
-        return grey[..., None]
+        return Image.fromarray(grey)
     mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         layer = image if image.mode in ("LA", "RGBA") else image.convert(mode + "A")
         image = Image.new(mode, image.size, "white")
         image.paste(layer, mask=layer)
-    return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
+    return image if image.mode == mode else image.convert(mode)
 
 
 def to_srgb(pixels: NDArray[np.uint8], profile: bytes | None, channels: int) -> NDArray[np.uint8]:
-    """What `flatten` gave, under its ICC profile, as sRGB (`channels` 3) or grey (1)."""
+    """[H, W, C] pixels of a flattened image, under its ICC profile, as sRGB (`channels` 3) or grey (1)."""
     height, width, stored = pixels.shape
     transform = _transform(profile, _MODES[stored]) if profile else None
     if transform is None and stored == channels:
@@ -45,17 +45,18 @@ def to_srgb(pixels: NDArray[np.uint8], profile: bytes | None, channels: int) -> 
     return np.atleast_3d(np.asarray(image.convert(_MODES[channels])))
 
 
-@functools.lru_cache(maxsize=8)  # building one costs more than applying it, and cameras repeat theirs
+@functools.lru_cache(maxsize=16)  # building one costs more than applying it, and cameras repeat theirs
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None where the profile is broken or is for another mode: viewers then ignore it too."""
+    """None where there is nothing to do: the profile is sRGB, or is broken or for another mode, as viewers do."""
     try:
         # NOCACHE: lcms' one-pixel cache would be shared between the threads that use this transform.
-        return ImageCms.buildTransform(
-            io.BytesIO(profile),  # type: ignore[arg-type]
-            ImageCms.createProfile("sRGB"),
-            mode,
-            "RGB",
-            flags=ImageCms.Flags.NOCACHE,
+        transform = ImageCms.buildTransform(
+            io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB", flags=ImageCms.Flags.NOCACHE
         )
     except ImageCms.PyCMSError:
         return None
+    if mode == "RGB":  # sRGB goes by many names and files, so try the profile on a lattice of colours
+        lattice = np.mgrid[0:256:17, 0:256:17, 0:256:17].T.reshape(64, 64, 3)
+        if np.abs(transform.apply(Image.fromarray(lattice.astype(np.uint8))) - lattice).max() <= 1:
+            return None
+    return transform

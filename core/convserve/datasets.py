@@ -52,6 +52,12 @@ def split_folders(folder: Path) -> dict[str, Path]:
     return splits
 
 
+def scoring_folder(folder: Path) -> Path:
+    """Where the class folders to score on are: the test split, else the validation split, else all there is."""
+    splits = split_folders(folder)
+    return splits.get("test") or splits.get("val") or splits.get("train") or folder
+
+
 def class_indices(samples: Sequence[Sample], card: ModelCard) -> list[int]:
     """Each sample's output index, found by its folder's name among the model's class ids, then its labels."""
     known: dict[str, list[int]] = {}

@@ -2,6 +2,7 @@
 
 import functools
 import io
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +10,11 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from convserve import colour, jpeg
-from convserve.errors import EmptyImageError, ImageError, ImageTooLargeError, UnsupportedImageError
+from convserve.errors import ConvserveError, EmptyImageError, ImageError, ImageTooLargeError, UnsupportedImageError
 
 Pixels = NDArray[np.uint8]
+Size = tuple[float, float]  # width, height
+Reserve = Callable[[int], None]  # told how many bytes a decode will need, before it starts
 
 MAX_MEGAPIXELS = 120.0
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF")  # Pillow's other readers stay off
@@ -40,7 +43,7 @@ _EXIF_ORIENTATIONS = {
 class Decoded(NamedTuple):
     """Pixels as stored. Turning and colour conversion wait for `as_seen`, as they are cheaper after a resize."""
 
-    pixels: Pixels  # [H, W, C] as `colour.flatten` gives them, at 1/shrink of full size
+    pixels: Pixels  # [H, W, C] in grey, RGB or CMYK, at 1/shrink of full size
     width: int  # at full size, as stored
     height: int
     shrink: int = 1
@@ -58,19 +61,21 @@ class Decoded(NamedTuple):
 
 def read_image(data: bytes, max_megapixels: float = MAX_MEGAPIXELS) -> Image.Image:
     """The picture at full size, as a person sees it: first frame, upright, 8-bit sRGB, transparency on white."""
-    decoded = decode(data, None, max_megapixels)
+    decoded = decode(bytes(data), None, max_megapixels)
     return Image.fromarray(decoded.as_seen(decoded.pixels, channels=3))
 
 
-def decode(data: bytes, enough: tuple[float, float] | None, max_megapixels: float = MAX_MEGAPIXELS) -> Decoded:
-    """Decode the first frame. A JPEG is shrunk while decoding, but to no less than `enough` (upright width, height).
+def decode(data: bytes, enough: Size | None, max_megapixels: float, reserve: Reserve | None = None) -> Decoded:
+    """Decode the first frame, shrunk by 2, 4 or 8 as long as that leaves `enough` (upright width and height).
 
-    Raises ImageError, and nothing else, whatever the bytes are.
+    Whatever the bytes are, this raises only ImageError, or the ConvserveError that `reserve` raises.
     """
     if header := jpeg.plain_header(data):
-        width, height, _ = header
-        _check_size(width, height, max_megapixels)
+        width, height, _, progressive = header
+        check_size(width, height, max_megapixels)
         shrink = _shrink(width, height, enough)
+        if reserve:
+            reserve(_memory_needed(width * height, shrink, progressive))
         if (pixels := jpeg.decode(data, header, shrink)) is not None:
             return Decoded(pixels, width, height, shrink)
     if not data:
@@ -80,41 +85,57 @@ def decode(data: bytes, enough: tuple[float, float] | None, max_megapixels: floa
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, int(max_megapixels * 1e6))
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
-            _check_size(*image.size, max_megapixels)
+            width, height = image.size
+            check_size(width, height, max_megapixels)
+            drafted = 1
+            if image.format in ("JPEG", "MPO"):  # only JPEG can shrink while it decodes, which is far cheaper
+                drafted = _shrink(width, height, enough, _orientation(image))
+                image.draft(None, (width // drafted, height // drafted))
+            if reserve:
+                reserve(_memory_needed(width * height, drafted, "progressive" in image.info))
+            if drafted > 1:
+                return from_pillow(image, None)._replace(width=width, height=height, shrink=drafted)
             return from_pillow(image, enough)
-    except ImageError:
+    except ConvserveError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise ImageTooLargeError(f"the image is over the limit of {max_megapixels:g} megapixels") from None
+        raise ImageTooLargeError(
+            f"the image is over the limit of {max_megapixels:g} megapixels (--max-megapixels)"
+        ) from None
     except Exception as error:  # on damaged files Pillow's readers raise a dozen unrelated types
         raise _unreadable(data, error) from None
 
 
-def from_pillow(image: Image.Image, enough: tuple[float, float] | None = None) -> Decoded:
-    """Decode an opened image. With `enough` it may be changed in place, so pass that only for one's own."""
-    shrink = 1
-    width, height = image.size
-    if enough and image.format in ("JPEG", "MPO"):
-        shrink = _shrink(width, height, enough[::-1] if _orientation(image).transpose else enough)
-        image.draft(None, (width // shrink, height // shrink))
+def from_pillow(image: Image.Image, enough: Size | None) -> Decoded:
+    """Like `decode`, for an image that is already open."""
     image.load()  # TIFF turns itself upright here, and a PNG may keep its EXIF after the pixels
-    if shrink == 1:
-        width, height = image.size
+    orientation = _orientation(image)
+    shrink = _shrink(*image.size, enough, orientation)
+    flat = colour.flatten(image)
+    pixels = np.atleast_3d(np.asarray(flat.reduce(shrink) if shrink > 1 else flat))
     profile = image.info.get("icc_profile")
     profile = profile if isinstance(profile, bytes) and image.mode != "LAB" else None
-    return Decoded(colour.flatten(image), width, height, shrink, _orientation(image), profile)
+    return Decoded(pixels, *image.size, shrink, orientation, profile)
 
 
-def _shrink(width: int, height: int, enough: tuple[float, float] | None) -> int:
-    room = min(width / enough[0], height / enough[1]) if enough else 1
-    return 1 if room < 2 else 2 if room < 4 else 4 if room < 8 else 8
-
-
-def _check_size(width: int, height: int, max_megapixels: float) -> None:
+def check_size(width: int, height: int, max_megapixels: float) -> None:
     if width * height > max_megapixels * 1e6:
         raise ImageTooLargeError(
             f"the image is {width * height / 1e6:.4g} megapixels; the limit is {max_megapixels:g} (--max-megapixels)"
         )
+
+
+def _shrink(width: int, height: int, enough: Size | None, orientation: Orientation = UPRIGHT) -> int:
+    if enough is None:
+        return 1
+    across, down = enough[::-1] if orientation.transpose else enough
+    room = min(width / across, height / down)
+    return 1 if room < 2 else 2 if room < 4 else 4 if room < 8 else 8
+
+
+def _memory_needed(pixels: int, shrink: int, progressive: bool) -> int:
+    """An upper estimate in bytes: four RGBA copies of the frame, and a progressive JPEG's full-size coefficients."""
+    return 16 * pixels // shrink**2 + (8 * pixels if progressive else 0)
 
 
 def _orientation(image: Image.Image) -> Orientation:

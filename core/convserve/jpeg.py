@@ -4,21 +4,30 @@ simplejpeg and Pillow both decode with libjpeg-turbo and give the same pixels, b
 more than decoding a small one. Whatever is unusual in any way is left to Pillow, which also words the errors.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
-_START_OF_SCAN = 0xDA
+_START_OF_SCAN, _PROGRESSIVE = 0xDA, 0xC2
 _EXIF, _ICC_PROFILE = 0xE1, 0xE2
 _MAX_SEGMENTS = 32  # ordinary files have about ten; the limit bounds this Python loop
 _COLOUR_SPACES = {"YCbCr": "RGB", "Gray": "GRAY"}
 
 
-def plain_header(data: bytes) -> tuple[int, int, str] | None:
-    """Width, height and the colour space to decode to, or None if this is not a plain JPEG."""
+class Header(NamedTuple):
+    width: int
+    height: int
+    colour_space: str  # to decode to
+    progressive: bool
+
+
+def plain_header(data: bytes) -> Header | None:
+    """None if this is not a plain JPEG. Takes microseconds, whatever the bytes are."""
     if not data.startswith(b"\xff\xd8"):
         return None
-    at = 2
+    at, progressive = 2, False
     try:
         for _ in range(_MAX_SEGMENTS):
             marker = data[at + 1]
@@ -26,16 +35,17 @@ def plain_header(data: bytes) -> tuple[int, int, str] | None:
                 return None
             if marker == _START_OF_SCAN:
                 height, width, stored, _ = simplejpeg.decode_jpeg_header(data)
-                return width, height, _COLOUR_SPACES[stored]
+                return Header(width, height, _COLOUR_SPACES[stored], progressive)
+            progressive |= marker == _PROGRESSIVE
             at += 2 + (data[at + 2] << 8 | data[at + 3])
     except (LookupError, ValueError):
         pass
     return None
 
 
-def decode(data: bytes, header: tuple[int, int, str], shrink: int) -> NDArray[np.uint8] | None:
+def decode(data: bytes, header: Header, shrink: int) -> NDArray[np.uint8] | None:
     """uint8 [H, W, 1 or 3] at 1/`shrink` of full size, or None if libjpeg has any complaint."""
-    width, height, colour_space = header
+    width, height, colour_space, _ = header
     try:
         if shrink == 1:
             return simplejpeg.decode_jpeg(data, colour_space)

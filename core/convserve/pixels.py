@@ -10,14 +10,14 @@ from PIL import Image
 
 from convserve.card import ResizeRule
 from convserve.errors import ImageError, UnsupportedImageError
-from convserve.images import MAX_MEGAPIXELS, Decoded, Pixels, decode, from_pillow
+from convserve.images import MAX_MEGAPIXELS, Decoded, Pixels, Reserve, Size, decode, from_pillow
 
 # Encoded bytes, a path, a Pillow image, or uint8 pixels: [H, W], or [H, W, C] in grey, RGB or RGBA.
 ImageSource = bytes | str | os.PathLike[str] | Image.Image | Pixels
 
-# Shrinking inside the JPEG decoder is a coarse filter. Stopping this many times above the final scale leaves
-# the last step to the model's own filter.
-JPEG_HEADROOM = 2.0
+# Shrinking by whole factors while decoding is a coarse filter. Stopping this many times above the final scale
+# leaves the last step to the model's own filter.
+HEADROOM = 2.0
 
 _FILTERS = {
     "bilinear": ResizeAlg.convolution(FilterType.bilinear),
@@ -35,10 +35,12 @@ class _PerThread(threading.local):
 _thread = _PerThread()
 
 
-def to_pixels(source: ImageSource, rule: ResizeRule, max_megapixels: float = MAX_MEGAPIXELS) -> Pixels:
+def to_pixels(
+    source: ImageSource, rule: ResizeRule, max_megapixels: float = MAX_MEGAPIXELS, reserve: Reserve | None = None
+) -> Pixels:
     """uint8 [height, width, channels] of the picture as a person sees it. Raises ImageError if there is none."""
-    scale = JPEG_HEADROOM / rule.crop_fraction
-    picture = _decode(source, (rule.width * scale, rule.height * scale), max_megapixels)
+    scale = HEADROOM / rule.crop_fraction
+    picture = _decode(source, (rule.width * scale, rule.height * scale), max_megapixels, reserve)
     transpose, mirror, flip = picture.orientation
     width, height = (picture.height, picture.width) if transpose else (picture.width, picture.height)
     if width == rule.width and height == rule.height and rule.crop_fraction == 1:
@@ -70,15 +72,15 @@ def crop_box(width: int, height: int, rule: ResizeRule) -> tuple[float, float, f
     return left * step_x, top * step_y, rule.width * step_x, rule.height * step_y
 
 
-def _decode(source: ImageSource, enough: tuple[float, float], max_megapixels: float) -> Decoded:
+def _decode(source: ImageSource, enough: Size, max_megapixels: float, reserve: Reserve | None) -> Decoded:
     if isinstance(source, bytes):
-        return decode(source, enough, max_megapixels)
+        return decode(source, enough, max_megapixels, reserve)
     if isinstance(source, str | os.PathLike):
         try:
             data = Path(source).read_bytes()
         except OSError as error:
             raise ImageError(f"the file cannot be read: {error.strerror}") from None
-        return decode(data, enough, max_megapixels)
+        return decode(data, enough, max_megapixels, reserve)
     if isinstance(source, np.ndarray):
         if source.dtype != np.uint8 or source.ndim < 2 or source.shape[2:] not in ((), (1,), (3,), (4,)):
             raise UnsupportedImageError(
@@ -90,7 +92,7 @@ def _decode(source: ImageSource, enough: tuple[float, float], max_megapixels: fl
     if 0 in source.size:
         raise ImageError("the image has no pixels")
     try:
-        return from_pillow(source)
+        return from_pillow(source, enough)
     except OSError as error:
         raise ImageError(f"the image is truncated or damaged: {error}") from None
 

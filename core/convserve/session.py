@@ -50,6 +50,8 @@ def open_session(model: str | os.PathLike[str] | bytes, device: Device = "cpu", 
     try:
         return _create(model, [_CPU], threads)
     except Exception as error:
+        if "External data" in str(error):
+            raise ModelError(f"{name} keeps its weights in another file; a model must be one whole file") from None
         raise ModelError(f"{name} is not a usable ONNX model: {one_line(error)}") from None
 
 
@@ -69,5 +71,7 @@ def _create(model: str | os.PathLike[str] | bytes, providers: list[str], threads
     options.inter_op_num_threads = 1
     # Helper threads spin between the layers of a run, but not between runs, when the cores are decoding.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # A model file must not pull in other files, so external weights are looked for where none can be.
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
     options.log_severity_level = 4  # its errors reach us as exceptions
     return InferenceSession(model, options, providers=providers, enable_fallback=False)

@@ -1,7 +1,8 @@
 """What commands show on a terminal. Results go to stdout; progress and notes go to stderr."""
 
+import csv
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from rich.console import Console
@@ -25,6 +26,18 @@ def printable(text: object) -> str:
 
 def note(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
+
+
+def write_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """CSV on stdout. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(header)
+    for row in rows:
+        writer.writerow(_inert(printable(cell)) if isinstance(cell, str) else cell for cell in row)
+
+
+def _inert(text: str) -> str:
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def progress(items: Iterable[T], total: int, description: str) -> Iterator[T]:

@@ -1,0 +1,86 @@
+"""The work on one batch: decode each image, run the model, rank. It may run on any thread."""
+
+import logging
+import threading
+from dataclasses import dataclass, field
+from time import perf_counter
+
+import numpy as np
+
+from convserve.classifier import Classifier, Prediction
+from convserve.errors import ConvserveError, ModelError
+from convserve.images import Pixels
+from convserve.pixels import to_pixels
+from convserve_service.budget import Budget, Lease
+from convserve_service.errors import InternalError
+from convserve_service.settings import Settings
+
+Outcome = list[Prediction] | ConvserveError
+
+logger = logging.getLogger("convserve")
+
+
+@dataclass
+class BatchResult:
+    outcomes: list[Outcome]  # one for each image, in order
+    decode_s: list[float] = field(default_factory=list)
+    inference_s: float = 0
+    inferred: int = 0  # images that reached the model
+
+
+class Lanes:
+    """What the lanes of one process share."""
+
+    def __init__(self, settings: Settings, decode_budget: Budget) -> None:
+        self._max_megapixels = settings.max_megapixels
+        self._budget, self._budget_wait_s = decode_budget, settings.queue_timeout_s
+        self._all_cores = threading.Lock()
+        self.lone_batch = False  # kept up to date by the batcher: one batch is under way, and none is waiting
+
+    def process(self, classifier: Classifier, images: list[bytes], top_k: int, tiny: bool) -> BatchResult:
+        """Whatever goes wrong with an image becomes that image's outcome. `tiny` ones need no memory budget."""
+        result = BatchResult([[]] * len(images))
+        decoded: dict[int, Pixels] = {}
+        rule = classifier.card.resize
+        mark = perf_counter()
+        for position, data in enumerate(images):
+            try:
+                if tiny:
+                    decoded[position] = to_pixels(data, rule, self._max_megapixels)
+                else:
+                    with Lease(self._budget, self._budget_wait_s) as lease:
+                        decoded[position] = to_pixels(data, rule, self._max_megapixels, lease.grow_to)
+            except Exception as error:
+                result.outcomes[position] = _as_outcome(error)
+            mark, started = perf_counter(), mark
+            result.decode_s.append(mark - started)
+        if decoded:
+            for position, outcome in zip(decoded, self._infer(classifier, list(decoded.values()), top_k), strict=True):
+                result.outcomes[position] = outcome
+            result.inference_s, result.inferred = perf_counter() - mark, len(decoded)
+        return result
+
+    def _infer(self, classifier: Classifier, images: list[Pixels], top_k: int) -> list[Outcome]:
+        try:
+            return list(classifier.rank(self._run(classifier, np.array(images)), top_k))
+        except ModelError as error:
+            if len(images) > 1:  # find out which images are to blame
+                return [self._infer(classifier, [pixels], top_k)[0] for pixels in images]
+            logger.error("%s", error)
+            return [_as_outcome(error)]
+
+    def _run(self, classifier: Classifier, pixels: Pixels) -> np.ndarray:
+        # A lone run takes every core. A newcomer waits for it, as sharing the cores would slow both by more.
+        with self._all_cores:
+            if self.lone_batch:
+                return classifier.run(pixels, alone=True)
+        return classifier.run(pixels)
+
+
+def _as_outcome(error: Exception) -> ConvserveError:
+    if not isinstance(error, ConvserveError):
+        logger.error("an image failed unexpectedly", exc_info=error)
+        return InternalError()
+    # A traceback would keep the image's bytes and pixels alive until the next garbage collection.
+    error.__context__ = None
+    return error.with_traceback(None)

@@ -1,0 +1,120 @@
+"""Start-up and shutdown of `convserve serve`."""
+
+import contextlib
+import gc
+import shlex
+import signal
+import socket
+import ssl
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import FrameType
+
+import uvicorn
+
+from convserve.classifier import BUNDLED_MODEL
+from convserve_service.app import build_app
+from convserve_service.connection import Connection
+from convserve_service.logs import log_as_json
+from convserve_service.service import Service
+from convserve_service.settings import Settings, SettingsError
+
+SAMPLE_PICTURE = BUNDLED_MODEL.with_name("sample.jpg")
+BACKLOG = 4096
+KEEP_ALIVE_S = 75  # longer than proxies keep an idle connection, so they never reuse one that we are closing
+
+
+class HttpServer(uvicorn.Server):
+    """uvicorn, warm before it answers, and not ready from the moment that it is told to stop."""
+
+    def __init__(self, config: uvicorn.Config, service: Service, on_ready: Callable[[], object]) -> None:
+        super().__init__(config)
+        self.service, self._on_ready = service, on_ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        gc.freeze()  # the collector need not walk the libraries' objects again and again
+        self._on_ready()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.service.ready = False
+        if sig == signal.SIGINT:  # a person at a terminal has no load balancer to wait for
+            self.config.timeout_lame_duck = 0
+        self.should_exit = True
+
+
+def serve(paths: Sequence[Path], settings: Settings) -> None:
+    """Serve until SIGTERM or Ctrl-C. Whatever would stop it from starting raises a ConvserveError."""
+    log_as_json()
+    with _bound_socket(settings) as listener:  # first, so that a taken port is reported at once
+        service = Service(paths, settings)
+        config = _uvicorn_config(service)
+        banner = _banner(service, listener)
+
+        def announce() -> None:
+            print(banner, flush=True)
+
+        if service.workers > 1:
+            from convserve_service.workers import Supervisor
+
+            Supervisor(config, service, listener).run(announce)
+        else:
+            service.warm_up()
+            HttpServer(config, service, announce).run([listener])
+
+
+@contextlib.contextmanager
+def _bound_socket(settings: Settings) -> Iterator[socket.socket]:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.port), family=family, backlog=BACKLOG)
+    except (OSError, TypeError) as error:  # TypeError: a host that cannot be encoded
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise SettingsError(
+            f"cannot listen on {settings.host}:{settings.port}: {cause}; choose another --port or --host"
+        ) from None
+    with listener:
+        yield listener
+
+
+def _uvicorn_config(service: Service) -> uvicorn.Config:
+    settings = service.settings
+
+    class TimedConnection(Connection):
+        header_timeout_s = settings.header_timeout_s
+
+    config = uvicorn.Config(
+        build_app(service),
+        http=TimedConnection,
+        ws="none",
+        lifespan="off",
+        backlog=BACKLOG,
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_S,
+        timeout_lame_duck=settings.drain_delay_s,
+        timeout_graceful_shutdown=round(settings.body_timeout_s + settings.run_timeout_s),
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+    )
+    try:
+        config.load()
+    except (ssl.SSLError, OSError) as error:
+        raise SettingsError(f"--tls-cert and --tls-key must be a readable PEM certificate and key: {error}") from None
+    return config
+
+
+def _banner(service: Service, listener: socket.socket) -> str:
+    settings = service.settings
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"{'https' if settings.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    models = ", ".join(f"{model.name} ({model.classifier.device})" for model in service.store.models.values())
+    key = ' -H "Authorization: Bearer $CONVSERVE_API_KEY"' if settings.api_key else ""
+    return (
+        f"Ready at {url}\n"
+        f"  Models: {models}. Processes: {service.workers}. Lanes in each: {service.lanes}.\n"
+        f"  Try: curl{key} --data-binary {shlex.quote(f'@{SAMPLE_PICTURE}')} {url}/predict"
+    )

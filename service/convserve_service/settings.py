@@ -1,0 +1,84 @@
+"""Every option of the server. Each is a flag (`--max-body-mb`) and a variable (`CONVSERVE_MAX_BODY_MB`)."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from convserve.errors import ConvserveError
+
+ENV_PREFIX = "CONVSERVE_"
+
+
+class SettingsError(ConvserveError):
+    code = "bad_setting"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix=ENV_PREFIX, frozen=True, allow_inf_nan=False)
+
+    host: str = Field("127.0.0.1", min_length=1, description="Address to listen on; 0.0.0.0 lets other machines in.")
+    port: int = Field(8000, ge=0, le=65535, description="Port to listen on; 0 takes a free one.")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes a GPU if there is one.")
+    cores: int | None = Field(None, ge=1, description="Cores to use. Default: all that the container allows.")
+    workers: int | None = Field(None, ge=1, description="Processes. Default: one, or one a core for light models.")
+    max_batch: int = Field(32, ge=1, description="Most images in one run. Slow models take fewer.")
+
+    max_body_mb: float = Field(100, gt=0, description="Largest request body.")
+    max_megapixels: float = Field(120, gt=0, description="Largest image.")
+    max_images: int = Field(256, ge=1, description="Most images in one request.")
+    header_timeout_s: float = Field(10, gt=0, description="Time allowed for sending a request's headers.")
+    body_timeout_s: float = Field(60, gt=0, description="Time allowed for sending a request's body.")
+
+    max_queue: int = Field(2048, ge=1, description="Most images that may wait in each process.")
+    queue_timeout_s: float = Field(5, gt=0, description="Longest wait in a burst; a tenth of it in lasting overload.")
+    upload_budget_mb: float = Field(512, gt=0, description="Memory for all request bodies in flight.")
+    decode_budget_mb: float = Field(2048, gt=0, description="Memory for all images that are being decoded.")
+    run_timeout_s: float = Field(60, gt=0, description="A batch that takes longer fails, and so does liveness.")
+    drain_delay_s: int = Field(1, ge=0, description="After SIGTERM, how long to go on serving while not ready.")
+
+    api_key: SecretStr | None = Field(None, description="Require this bearer key for all but the probes.")
+    public_metrics: bool = Field(False, description="Serve /metrics without the key.")
+    cors_origins: str | None = Field(None, description="Web origins that may call the server, comma-separated.")
+    tls_cert: Path | None = Field(None, description="Serve HTTPS with this PEM certificate chain.")
+    tls_key: Path | None = Field(None, description="The certificate's private key, if it is in its own file.")
+    access_log: bool = Field(False, description="Log every request, not only those that fail on our side.")
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        """Secret files often end in a line break. An empty key is an error, never an open server."""
+        if key is None:
+            return None
+        if not re.fullmatch(r"[ -~]+", text := key.get_secret_value().strip()):
+            raise ValueError("it must be one or more printable ASCII characters")
+        return SecretStr(text)
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("--tls-key needs --tls-cert")
+        if self.upload_budget_mb < self.max_body_mb:
+            raise ValueError(f"--upload-budget-mb ({self.upload_budget_mb:g}) must be at least --max-body-mb")
+        return self
+
+    @classmethod
+    def checked(cls, **options: Any) -> Self:
+        """`options` over the environment over the defaults. Raises SettingsError, which never shows the key."""
+        try:
+            return cls(**options)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            cause = fault["msg"].removeprefix("Value error, ")
+            if not fault["loc"]:
+                raise SettingsError(cause) from None
+            name = str(fault["loc"][0])
+            where = flag(name) if name in options else ENV_PREFIX + name.upper()
+            value = "not valid" if name == "api_key" else repr(fault["input"])
+            raise SettingsError(f"{where} is {value}: {cause}") from None
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
