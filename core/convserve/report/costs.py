@@ -34,7 +34,18 @@ NORMALISATIONS = {
     "InstanceNormalization": 7,
     "GroupNormalization": 7,
 }
-KNOWN = {*PRODUCTS, *POINTWISE, *POOLS, *GLOBAL_POOLS, *REDUCTIONS, *MOVES, *NORMALISATIONS, "LRN", "Resize", "Upsample"}
+KNOWN = {
+    *PRODUCTS,
+    *POINTWISE,
+    *POOLS,
+    *GLOBAL_POOLS,
+    *REDUCTIONS,
+    *MOVES,
+    *NORMALISATIONS,
+    "LRN",
+    "Resize",
+    "Upsample",
+}
 
 
 def macs(step: Step) -> int | None:

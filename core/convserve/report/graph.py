@@ -10,7 +10,6 @@ from typing import Any
 
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from convserve.card import METADATA_KEY
@@ -107,14 +106,19 @@ def read_model(source: ModelSource) -> onnx.ModelProto:
     name = "the model" if isinstance(source, bytes) else os.fspath(source)
     if not isinstance(source, bytes) and not Path(source).is_file():
         raise ModelError(f"{name} is not a file")
+    content = source if isinstance(source, bytes) else Path(source).read_bytes()
     try:
-        model = onnx.load_model_from_string(source if isinstance(source, bytes) else Path(source).read_bytes())
+        model = onnx.load_model_from_string(content)
         if model.functions:
             model = onnx.inliner.inline_local_functions(model)
-    except (DecodeError, RuntimeError, onnx.checker.ValidationError) as error:
+    except Exception as error:  # protobuf's and onnx's errors share no base class
         raise ModelError(f"{name} is not an ONNX model: {one_line(error)}") from None
     if not model.graph.node:
         raise ModelError(f"{name} is not an ONNX model: it holds no operators")
+    texts = [value.name for value in (*model.graph.input, *model.graph.initializer)]
+    texts += [text for node in model.graph.node for text in (node.name, node.op_type, node.domain, *node.output)]
+    if not all(isinstance(text, str) for text in texts):  # protobuf gives bytes for what it cannot decode
+        raise ModelError(f"{name} is damaged: it holds a name that is not UTF-8")
     return model
 
 

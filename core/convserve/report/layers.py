@@ -103,9 +103,9 @@ def _add_geometry(layer: Layer, step: Step, batch: int) -> None:
     layer["padding"] = [[window.before, window.after] for window in sliding]
     layer["dilation"] = [window.dilation for window in sliding]
     layer["formula"] = [window.formula for window in sliding]
-    for axis, window in zip(("columns", "rows", "slices"), reversed(sliding), strict=False):
-        if window.unused:
-            layer["notes"].append(f"the stride leaves the last {window.unused} of {window.size} {axis} unused")
+    axes = zip(("columns", "rows", "slices"), reversed(sliding), strict=False)
+    if unused := [f"{window.unused} of {window.size} {axis}" for axis, window in axes if window.unused]:
+        layer["notes"].append(f"the stride leaves the last {' and '.join(reversed(unused))} unused")
     if step.op in CONVOLUTIONS:
         outputs = step.outputs[0].size // batch
         biases = outputs if costs.has_bias(step) else 0
@@ -118,6 +118,10 @@ def _module(step: Step, named_after_modules: bool) -> str | None:
     """The PyTorch module, from whichever trace of it the exporter left."""
     if named_after_modules:
         return step.name.split("/")[0] if step.name.split("/")[0] != step.op else None
+    # A convolution with batch normalisation folded in takes over that module's name, but keeps its weights' name.
+    for buffer in costs.weights(step):
+        if buffer.name.endswith(".weight"):
+            return buffer.name.removesuffix(".weight")
     for entry in step.node.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes":  # as in ['', 'layer1', 'layer1.0', 'relu_1']
             scopes = re.findall(r"'([^']*)'", entry.value)

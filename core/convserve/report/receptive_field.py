@@ -61,8 +61,8 @@ def receptive_fields(trace: Trace) -> Iterator[tuple[list[int] | None, list[int 
     for step in trace.steps:
         # The largest input first: the others are broadcast to it.
         inputs = sorted(step.activations, key=lambda tensor: -tensor.buffers[0].elements)
-        branches = zip(*(seen[tensor.buffers[0]] for tensor in inputs), strict=True)
-        reaches = [_through(step, inputs[0], _merged(branch)) for branch in branches]
+        branches = ([_through(step, tensor, reach) for reach in seen[tensor.buffers[0]]] for tensor in inputs)
+        reaches = [_merged(along_axis) for along_axis in zip(*branches, strict=True)]
         seen |= {tensor.buffers[0]: reaches for tensor in step.outputs}
         field = [shape[axis] if reach.whole else reach.width for axis, reach in zip(axes, reaches, strict=True)]
         strides = [int(stride) if stride.denominator == 1 else float(stride) for r in reaches if (stride := r.stride)]

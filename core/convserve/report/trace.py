@@ -85,10 +85,10 @@ class Trace:
             inferred = onnx.shape_inference.infer_shapes(self._alone(step, MAX_EVALUATED), strict_mode=True).graph
             found = {value.name: _described(value) for value in (*inferred.value_info, *inferred.output)}
             outputs = [found.get(name, blank) for name, blank in zip(step.node.output, outputs, strict=True)]
-            if sliding := windows(step):  # ONNX's own sizes differ from onnxruntime's under ceil_mode
-                shape = (*outputs[0].dims[:2], *(window.output for window in sliding))
-                outputs = [replace(tensor, shape=shape) for tensor in outputs]
             if outputs[0].shape is not None:
+                if sliding := windows(step):  # where ONNX and onnxruntime disagree, the report follows onnxruntime
+                    shape = (*outputs[0].dims[:2], *(window.output for window in sliding))
+                    outputs = [replace(tensor, shape=shape) for tensor in outputs]
                 _check_fit(step, outputs[0])
             if _worth_running(step, outputs[0]):
                 outputs = self._run(step) or outputs

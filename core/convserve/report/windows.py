@@ -84,8 +84,10 @@ def windows(step: Step) -> list[Window]:
                 total = window.output - (wanted[axis - rank] if wanted else size * stride)
                 window.output_padding += max(0, -total) if wanted else 0
             else:
-                total = (size - 1) // stride * stride + window.span - size
-            total = max(0, total)
+                # Against the standard, onnxruntime pads a dilated pool as if it were not dilated.
+                total = (size - 1) // stride * stride + (window.kernel if step.op in POOLS else window.span) - size
+            if step.op not in POOLS or window.dilation == 1:
+                total = max(0, total)
             window.before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
             window.after = total - window.before
         elif auto_pad != "VALID":
