@@ -1,5 +1,6 @@
 """`convserve load`."""
 
+import gc
 import signal
 import sys
 import threading
@@ -85,6 +86,9 @@ def command(
         if html.is_dir():
             raise ConvserveError(f"{html} is a folder; give --html a file name, such as {html / 'load.html'}")
 
+    # By default the collector walks the requests in flight over and over, and its pauses would count as latency.
+    gc.freeze()
+    gc.set_threshold(100_000)
     report = run(load_test(settings, _interrupt()))
     if json:
         print(report.json())

@@ -17,6 +17,9 @@ from convserve_loadtests.target import Target
 
 TICK_S = 0.02
 TIMER_STEP_S = 0.001  # uvloop rounds a shorter sleep down to none, and the wait would spin
+# Requests begun in one turn of the loop. A backlog sent all at once would need a new connection for each, and the
+# cost of those would grow the next backlog. In bursts it reuses connections, and the generator catches up.
+BURST = 16
 NOTICEABLE_S = 0.005  # a delay of the generator's own that timers and one turn of the loop do not explain
 
 
@@ -82,7 +85,9 @@ class Driver:
             self.cpu_share = (time.thread_time() - cpu_start) / self.now()
 
     async def _open_loop(self, tasks: asyncio.TaskGroup) -> None:
-        for planned in map(float, self.plan):
+        for number, planned in enumerate(map(float, self.plan)):
+            if number % BURST == 0:
+                await asyncio.sleep(0)
             while (wait := planned - self.now()) > 0:
                 await asyncio.sleep(max(wait, TIMER_STEP_S))
             self.held += self._slots.locked()

@@ -8,7 +8,7 @@ import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 STAGES = ("queue", "decode", "inference")
-MEMORY = "process_resident_memory_bytes"
+MEMORY = "convserve_process_resident_memory_bytes"
 _PREDICTING = re.compile(r"predict|infer")
 
 # (metric, stage, bucket's upper bound) -> value. The last two are "" where a metric has no such label.
