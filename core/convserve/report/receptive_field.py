@@ -102,9 +102,11 @@ def _through(step: Step, source: Tensor, reach: Reach) -> Reach:
         reach = replace(reach, places=frozenset(place + sum(axis > place for axis in mixed) for place in kept))
         return reach.lost() if reach.whole and not kept else reach
     for place in reach.places:
+        # Picking one of a stack of tensors, as attention does for its queries, leaves the later axes where they are.
+        in_place = after[place] == before[place] if len(after) == rank else after[place:] == before[place:]
         if window := _window_along(step, place, before, after):
             reach = _slid(reach, window) if len(reach.places) == 1 else reach.lost()
-        elif step.op not in costs.POINTWISE | {"Concat"} and (len(after) != rank or after[place] != before[place]):
+        elif not in_place and step.op not in costs.POINTWISE | {"Concat"}:
             return reach.lost()
     return reach
 

@@ -144,7 +144,8 @@ def test_attention_costs_the_same_however_it_is_written(graph):
         net = graph(3, 16, 16, opset=23).add("Conv", (12, 3, 4, 4), strides=[4, 4]).add("Reshape", [0, 12, -1])
         return net.add("Transpose", perm=[0, 2, 1], name="t")
 
-    products = tokens().add("Transpose", perm=[0, 2, 1], name="keys").add("MatMul", "keys", source="t")
+    products = tokens().add("Unsqueeze", [0]).add("Gather", 0).add("Transpose", perm=[0, 2, 1], name="keys")
+    products.add("MatMul", "keys", source="t")
     einsums = tokens().add("Einsum", "t", equation="...qd,...kd->...qk")
     for net in (
         products.add("Softmax").add("MatMul", "t"),
