@@ -1,4 +1,4 @@
-"""A report's charts, as SVG for the HTML page. No text of the user's or the server's goes into them."""
+"""A report's charts, as SVG for the HTML page. No free text of the user's or the server's goes into them."""
 
 import io
 import math

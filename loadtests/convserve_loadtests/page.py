@@ -19,7 +19,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1c2330; background: #f4f5f7
        max-width: 1160px; }
 h1 { font-size: 28px; line-height: 1.25; margin: 4px 0 8px; }
 h2 { font-size: 16px; margin: 0 0 8px; }
-p { margin: 8px 0; overflow-wrap: anywhere; }
+p { margin: 12px 0; overflow-wrap: anywhere; }
 .quiet, thead th { color: #566070; }
 .caution { background: #fff4dc; border-left: 4px solid #e69f00; padding: 8px 12px; }
 .verdict { color: white; background: #00735a; border-radius: 4px; padding: 2px 8px; margin-left: 8px; }

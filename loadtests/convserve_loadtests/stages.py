@@ -1,10 +1,10 @@
 """Where the server's time went: what its own histograms gained between two readings of `/metrics`."""
 
+import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 STAGES = ("queue", "decode", "inference")
@@ -17,12 +17,12 @@ Reading = dict[tuple[str, str, str], float]
 
 @dataclass(frozen=True)
 class Timing:
-    """The mean is exact. Percentiles are interpolated within the server's buckets."""
+    """The mean is exact. Of a percentile, only its bucket's upper bound is known; None if it is beyond them all."""
 
     count: int
     mean_ms: float
-    p50_ms: float
-    p99_ms: float
+    p50_under_ms: float | None
+    p99_under_ms: float | None
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,8 @@ def _timing(gained: Reading, metric: str, stage: str = "") -> Timing | None:
     if not (count := gained.get((f"{metric}_count", stage, ""))):
         return None
     buckets = [(float(key[2]), value) for key, value in gained.items() if key[:2] == (f"{metric}_bucket", stage)]
-    # Without the unbounded bucket, a percentile that lies in it reads as the highest finite bound.
-    bounds, below = np.array([(0, 0), *sorted(buckets)[:-1]]).T
-    p50, p99 = np.interp([0.5 * count, 0.99 * count], below, bounds * 1000).tolist()
+    p50, p99 = (
+        min((bound * 1000 for bound, below in buckets if below >= share * count and bound < math.inf), default=None)
+        for share in (0.5, 0.99)
+    )
     return Timing(int(count), gained[f"{metric}_sum", stage, ""] / count * 1000, p50, p99)

@@ -110,6 +110,10 @@ def _bottleneck(driver: Driver, lag_ms: dict[str, float] | None, latency_ms: dic
         return f"it could not send {unsent:,} requests; check `ulimit -n` and the machine's load"
     if late and lag_ms:
         return f"1% of requests left {lag_ms['p99']:,.0f} ms late or more; give it a core of its own"
-    if driver.load.concurrency and driver.stalled_s > driver.sending_s / 10:
+    if not driver.load.concurrency:
+        return None
+    if (own := driver.cpu_share / driver.load.concurrency) > 0.1:
+        return f"its own work took {own:.0%} of each round trip; raise --concurrency to find the server's limit"
+    if driver.stalled_s > driver.sending_s / 10:
         return f"it ran behind for {driver.stalled_s:.1f} s in all; give it a core of its own"
     return None

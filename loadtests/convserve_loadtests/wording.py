@@ -7,6 +7,7 @@ from convserve_loadtests.run import Report
 from convserve_loadtests.search import Search
 from convserve_loadtests.stages import ServerTime
 from convserve_loadtests.summary import PERCENTILES, Summary
+from convserve_loadtests.thresholds import latency_bound
 
 
 class Table(NamedTuple):
@@ -44,6 +45,11 @@ def cautions(report: Report) -> list[str]:
             found.append(f"The generator was the bottleneck at {search.failed_rate:,.1f}/s; the server may hold more.")
         if not search.converged:
             found.append(f"The search ended before it came within {search.resolution:.0%}; the server may hold more.")
+        found += [
+            f"{report.summary.requests:,} requests are too few to place {bound.text}; raise --duration."
+            for bound in map(latency_bound, search.bounds)
+            if bound.share < 1 and not bound.allowed_misses(report.summary.requests)
+        ]
     return found
 
 
@@ -121,9 +127,9 @@ def _stages(server: ServerTime, summary: Summary) -> Table:
     rows = []
     for name, mean_ms in time_spent(server, summary).items():
         timing = server.stages.get(name)
-        spread = [f"{timing.p50_ms:,.2f}", f"{timing.p99_ms:,.2f}"] if timing else ["-", "-"]
-        rows.append([name, f"{mean_ms:,.2f}", *spread])
-    return Table("Where the time went, ms", ["", "Mean", "About p50", "About p99"], rows)
+        bounds = (timing.p50_under_ms, timing.p99_under_ms) if timing else (None, None)
+        rows.append([name, f"{mean_ms:,.2f}", *(f"{bound:,g}" if bound else "-" for bound in bounds)])
+    return Table("Where the time went, ms", ["", "Mean", "p50 under", "p99 under"], rows)
 
 
 def _other(summary: Summary) -> Table:

@@ -1,4 +1,6 @@
 import json
+import os
+import pty
 import signal
 import subprocess
 import sys
@@ -41,6 +43,8 @@ def test_json_and_page_from_a_real_server(server, pictures, tmp_path):
     stages = report["server"]["stages"]
     assert {name: stage["count"] for name, stage in stages.items()} == {"queue": 60, "decode": 60, "inference": 60}
     assert 0 < stages["inference"]["mean_ms"] < report["latency_ms"]["mean"]
+    assert report["server"]["request"]["count"] == 60
+    assert report["server"]["mean_batch"] >= 1
     page = Page(tmp_path / "load.html")
     assert page.tags.count("svg") == 4
     assert "Where the time went" in page.text
@@ -82,6 +86,20 @@ def test_ctrl_c_reports_what_ran(stub, pictures):
         report = json.load(process.stdout)
     assert (process.returncode, report["interrupted"]) == (130, True)
     assert 5 <= report["good"] == report["requests"] < 1200
+
+
+def test_progress_shows_on_a_terminal(stub, load, monkeypatch):
+    screen, terminal = pty.openpty()
+    monkeypatch.setenv("TERM", "xterm")
+    with os.fdopen(terminal, "w") as stderr, os.fdopen(screen, "rb", 0) as shown, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", stderr)
+        load(stub.url, duration_s=0.6)
+        print("the end", file=stderr, flush=True)
+        text = b""
+        while b"the end" not in text:
+            text += shown.read(4096)
+    assert b"/0.6 s:" in text
+    assert b"in flight, 0 refused" in text
 
 
 def test_help_loads_nothing_heavy():

@@ -153,9 +153,10 @@ def test_a_generator_that_falls_behind_its_plan_says_so(stub, load, monkeypatch)
     assert "late" in generator.bottleneck
 
 
-def test_a_closed_loop_that_fills_its_core_says_so(stub, load, monkeypatch):
-    monkeypatch.setattr(time, "thread_time", time.perf_counter)
-    assert "of its one core" in load(stub.url, concurrency=2).summary.generator.bottleneck
+@pytest.mark.parametrize(("cpu_share", "reason"), [(1, "of its one core"), (0.5, "of each round trip")])
+def test_a_closed_loop_that_its_own_work_slows_says_so(stub, load, monkeypatch, cpu_share, reason):
+    monkeypatch.setattr(time, "thread_time", lambda: time.perf_counter() * cpu_share)
+    assert reason in load(stub.url, concurrency=2).summary.generator.bottleneck
 
 
 def test_a_slow_server_is_not_blamed_on_the_generator(stub, load):

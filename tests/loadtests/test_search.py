@@ -48,7 +48,8 @@ def test_the_trial_cap_ends_the_search_and_the_report_says_so(stub, load):
     report = load(stub.url, slo=["p99=5s"], rate=40, trials=2)
     assert [trial.rate for trial in report.slo.trials] == [40, 50]
     assert (report.slo.rate, report.slo.failed_rate, report.slo.converged) == (50, None, False)
-    assert any("may hold more" in caution for caution in cautions(report))
+    assert any("ended before it came within 5%" in caution for caution in cautions(report))
+    assert any("10 requests are too few" in caution for caution in cautions(report))
 
 
 def test_a_trial_stops_once_it_cannot_pass_even_while_the_answers_are_still_out(stub, load):

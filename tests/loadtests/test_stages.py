@@ -12,7 +12,7 @@ def test_only_what_the_model_gained_during_the_run_counts():
     batch = Histogram("convserve_batch_size", "", ["model"], registry=registry)
     stage.labels("ours", "queue").observe(9)
     before = read_metrics(generate_latest(registry), "ours")
-    for seconds in (0.012, 0.014):
+    for seconds in (0.012, 0.034):
         stage.labels("ours", "queue").observe(seconds)
     stage.labels("ours", "inference").observe(3)
     stage.labels("theirs", "queue").observe(5)
@@ -25,8 +25,8 @@ def test_only_what_the_model_gained_during_the_run_counts():
 
     server = server_time(before, after)
     queue, inference = server.stages.values()
-    assert (queue.count, queue.mean_ms, queue.p50_ms, queue.p99_ms) == pytest.approx((2, 13, 15, 19.9))
-    assert (inference.mean_ms, inference.p99_ms) == (3000, 100)  # beyond the last bucket
+    assert (queue.count, queue.mean_ms, queue.p50_under_ms, queue.p99_under_ms) == pytest.approx((2, 23, 20, 100))
+    assert (inference.mean_ms, inference.p99_under_ms) == (3000, None)  # beyond the last bucket
     assert (server.request.count, server.request.mean_ms, server.mean_batch) == pytest.approx((2, 50, 2.5))
     assert server_time(after, before) is None  # as after a restart
     assert server_time({}, after) is None  # the first reading failed
