@@ -8,6 +8,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +34,28 @@ def plain(colour, size=(40, 30), format="PNG"):
     return encode(Image.new("RGB", size, COLOURS.get(colour, colour)), format)
 
 
+def scene(width=160, height=120):
+    """A smooth picture in which every turn, mirror and swap of channels shows."""
+    down, across = np.mgrid[0 : 1 : height * 1j, 0 : 1 : width * 1j]
+    return Image.fromarray((255 * np.dstack([across, down, (1 - across) * (1 - down)])).astype(np.uint8))
+
+
+def multipart(*files, field="file", extra=b""):
+    """A form's body and content type. `extra` is the value of one more field, which is no file."""
+    parts = [f'name="{field}"; filename="{number}.png"\r\n\r\n'.encode() + file for number, file in enumerate(files)]
+    parts += [b'name="note"\r\n\r\n' + extra] if extra else []
+    body = b"".join(b"--edge\r\nContent-Disposition: form-data; " + part + b"\r\n" for part in parts)
+    return body + b"--edge--\r\n", "multipart/form-data; boundary=edge"
+
+
+def wait_for(condition, seconds=30):
+    """Poll until `condition()` holds: another process cannot signal an event to this one."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came to hold"
+        time.sleep(0.02)
+
+
 def colour_folders(folder, each=4):
     """Class folders red, green and blue, of distinct pictures."""
     for name, colour in COLOURS.items():
@@ -42,8 +65,11 @@ def colour_folders(folder, each=4):
     return folder
 
 
-def colour_model(path, labels=tuple(COLOURS), size=8, ballast=0, logit_scale=1 / 64, **card_fields):
-    """A model file that answers softmax(mean colour * logit_scale). Each unit of `ballast` adds some 3 ms an image."""
+def colour_model(path, labels=tuple(COLOURS), size=8, ballast=0, logit_scale=1 / 64, fragile=False, **card_fields):
+    """A model file that answers softmax(mean colour * logit_scale).
+
+    Each unit of `ballast` adds a few ms an image. A `fragile` model answers NaN for a picture that lacks a colour.
+    """
     nodes = [
         helper.make_node("Cast", ["image"], ["floats"], to=TensorProto.FLOAT),
         helper.make_node("Transpose", ["floats"], ["planes0"], perm=[0, 3, 1, 2]),
@@ -61,11 +87,13 @@ def colour_model(path, labels=tuple(COLOURS), size=8, ballast=0, logit_scale=1 /
     nodes += [
         helper.make_node("GlobalAveragePool", [f"planes{ballast}"], ["pooled"]),
         helper.make_node("Flatten", ["pooled"], ["mean"]),
-        helper.make_node("Mul", ["mean", "scale"], ["logits"]),
+        helper.make_node("Div", ["mean", "mean"], ["one"]) if fragile else None,
+        helper.make_node("Mul", ["mean", "one"], ["same"]) if fragile else None,
+        helper.make_node("Mul", ["same" if fragile else "mean", "scale"], ["logits"]),
         helper.make_node("Softmax", ["logits"], ["probabilities"]),
     ]
     graph = helper.make_graph(
-        nodes,
+        [node for node in nodes if node],
         "colours",
         [helper.make_tensor_value_info("image", TensorProto.UINT8, ["N", size, size, 3])],
         [helper.make_tensor_value_info("probabilities", TensorProto.FLOAT, ["N", 3])],
@@ -140,7 +168,7 @@ def serving(*arguments, command=(sys.executable, "-m", "convserve"), **options):
     line = [*command, "serve", *map(str, arguments), "--port", "0"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
-            address = re.search(r"http://127\.0\.0\.1:(\d+)", process.stdout.readline())
+            address = re.search(r"https?://127\.0\.0\.1:(\d+)", process.stdout.readline())
             assert address, "the server did not start"
             yield Server(process, int(address[1]))
         finally:

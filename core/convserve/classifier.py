@@ -1,7 +1,9 @@
 """A model file, loaded and checked, that turns pictures into ranked labels."""
 
 import itertools
+import math
 import os
+import random
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -118,6 +120,10 @@ class Classifier:
             for indices, values in zip(order.tolist(), best.tolist(), strict=True)
         ]
 
+    def warm_up(self) -> None:
+        """Get ready for a lone run, which the first one would otherwise do. This starts threads."""
+        self.run(self._noise(1), alone=True)
+
     def file_is_unchanged(self) -> bool:
         """Whether `path` still holds the model that was loaded."""
         return self._version_on_disk() == self._loaded_version
@@ -164,9 +170,13 @@ class Classifier:
             raise ModelError(f"{self.path.name} gave a probability that is not a finite number")
         return probabilities
 
+    def _noise(self, count: int) -> Pixels:
+        shape = (count, *self.card.resize.shape)
+        return np.frombuffer(random.Random(0).randbytes(math.prod(shape)), np.uint8).reshape(shape)
+
     def _check(self) -> float:
         """Check the output on a batch of noise, and return the seconds that one image takes on one core."""
-        noise = np.random.default_rng(0).integers(0, 256, (2, *self.card.resize.shape), np.uint8)
+        noise = self._noise(2)
         total = self._run(self._session, noise).sum(axis=1)
         if not np.allclose(total, 1, atol=0.01):
             raise ModelError(f"{self.path.name} gave probabilities that sum to {total[0]:.4g}, not 1")

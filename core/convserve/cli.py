@@ -13,6 +13,7 @@ from convserve.errors import ConvserveError
 COMMANDS = {
     "train": ("convserve_training.commands.train", "Train a classifier on a folder of class folders."),
     "export": ("convserve_training.commands.export", "Turn a training run or a timm model into one model file."),
+    "optimize": ("convserve_export.optimize.command", "Make a model faster on this machine, at a checked accuracy."),
     "eval": ("convserve.commands.evaluate", "Measure a model's accuracy on a folder of class folders."),
     "predict": ("convserve.commands.predict", "Classify picture files and folders."),
     "report": ("convserve.commands.report", "Show each layer's shape, parameters, MACs and FLOPs."),

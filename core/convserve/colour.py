@@ -6,10 +6,23 @@ import io
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms
+from PIL.PngImagePlugin import PngImageFile
 
 from convserve.errors import UnsupportedImageError
 
 _MODES = {1: "L", 3: "RGB", 4: "CMYK"}
+
+
+def rescale_transparent_colour(image: Image.Image) -> None:
+    """Pillow scales a PNG's samples to 8 bits, but not the one colour that stands for transparent. Call before load."""
+    if isinstance(image, PngImageFile) and image.tile and (key := image.info.get("transparency")) is not None:
+        match image.tile[0].args:
+            case "L;2":
+                image.info["transparency"] = key * 85
+            case "L;4":
+                image.info["transparency"] = key * 17
+            case "RGB;16B":
+                image.info["transparency"] = tuple(sample >> 8 for sample in key)
 
 
 def flatten(image: Image.Image) -> Image.Image:

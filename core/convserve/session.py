@@ -7,12 +7,12 @@ from typing import Literal
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
+from onnxruntime import InferenceSession as InferenceSession
 
 from convserve.errors import DeviceError, ModelError
 
 Device = Literal["auto", "cpu", "cuda"]
 Probabilities = NDArray[np.float32]
-InferenceSession = onnxruntime.InferenceSession
 
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 

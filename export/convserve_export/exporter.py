@@ -35,7 +35,8 @@ class _Deployable(nn.Module):
         self.network = copy.deepcopy(source.network).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
 
     def forward(self, image: Tensor) -> Tensor:
-        probabilities: Tensor = self.network(self.normalise(image)).softmax(dim=1)
+        # contiguous() adds nothing to the graph, but channels-last strides would be traced as extra Gathers.
+        probabilities: Tensor = self.network(self.normalise(image).contiguous()).softmax(dim=1)
         return probabilities
 
 
@@ -84,7 +85,10 @@ def _name_nodes_after_modules(graph: onnx.GraphProto) -> None:
     for node in graph.node:
         notes = {entry.key: entry.value for entry in node.metadata_props}
         scopes = ast.literal_eval(notes.get("pkg.torch.onnx.name_scopes", "[]"))
-        module = scopes[-2].removeprefix("network").lstrip(".") if len(scopes) > 1 else ""
+        module = scopes[-2] if len(scopes) > 1 else ""
+        if node.op_type == "Conv" and node.input[1].endswith(".weight"):  # not after the batch norm folded into it
+            module = node.input[1].removesuffix(".weight")
+        module = module.removeprefix("network").lstrip(".")
         candidates = (module, f"{module}/{node.op_type}".lstrip("/"), f"{module}/{node.name}")
         node.name = next(name for name in candidates if name and name not in taken)
         taken.add(node.name)

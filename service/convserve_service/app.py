@@ -55,6 +55,7 @@ def build_app(service: Service) -> FastAPI:
     add_model_routes(app, service, keyed)
     add_operations_routes(app, service, keyed)
     add_probes(app, service)
+    _drop_422(app)
     for route in app.routes:
         service.metrics.add_route(route.path)  # type: ignore[attr-defined]
 
@@ -69,6 +70,22 @@ def build_app(service: Service) -> FastAPI:
         app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
     app.add_middleware(Observe, service)
     return app
+
+
+def _drop_422(app: FastAPI) -> None:
+    """FastAPI documents a 422 for every route with a parameter. Ours answer 400, in our own shape."""
+    generate = app.openapi
+
+    def openapi() -> dict[str, Any]:
+        document = generate()
+        for methods in document["paths"].values():
+            for operation in methods.values():
+                operation["responses"].pop("422", None)
+        for unused in ("HTTPValidationError", "ValidationError"):
+            document["components"]["schemas"].pop(unused, None)
+        return document
+
+    app.openapi = openapi  # type: ignore[method-assign]
 
 
 async def _described_only() -> None:

@@ -10,11 +10,11 @@ from time import perf_counter
 
 from convserve import jpeg
 from convserve.classifier import BATCH_WORK_S
-from convserve.images import check_size
 from convserve_service.budget import Budget
 from convserve_service.errors import InternalError
 from convserve_service.lane import BatchResult, Lanes
 from convserve_service.ledger import Ledger
+from convserve_service.memory import release_freed_memory
 from convserve_service.metrics import Metrics
 from convserve_service.settings import Settings
 from convserve_service.store import Model
@@ -27,6 +27,7 @@ TINY_PIXELS, TINY_BYTES = 128 * 128, 16_384
 
 SMOOTHING = 0.2  # the newest batch's weight in the running cost of an image
 EXPIRY_CHECKS = 20  # in each queue time-out
+IDLE_AFTER_S = 2.0
 
 Batch = list[tuple[Ticket, int]]
 
@@ -45,6 +46,7 @@ class Batcher:
         self._cost_s = {model: model.classifier.seconds_per_image for model in metrics.models}
         self._dispatch_due = False
         self._next_expiry = 0.0
+        self._tidy_up: asyncio.TimerHandle | None = None
 
     def stuck_lanes(self) -> float:
         """Lanes, in all workers, whose batch has outlasted the run time-out."""
@@ -52,11 +54,7 @@ class Batcher:
 
     def submit(self, model: Model, images: list[bytes], top_k: int) -> Ticket:
         """Queue encoded images. Raises OverloadedError if they would wait too long."""
-        tiny = False
-        if len(images) == 1 and (header := jpeg.plain_header(images[0])):
-            check_size(header.width, header.height, self._settings.max_megapixels)
-            small = header.width * header.height <= TINY_PIXELS and len(images[0]) <= TINY_BYTES
-            tiny = small and self._lane_count == 1 and model.classifier.is_light
+        tiny = self._lane_count == 1 and model.classifier.is_light and len(images) == 1 and _is_tiny(images[0])
         ticket = Ticket(model, images, top_k, tiny)
         self.queue.add(ticket)
         self._dispatch_soon()
@@ -120,7 +118,11 @@ class Batcher:
             self._busy -= 1
             self._finish(batch, started, work.result())
             self._dispatch()
+            if not self._busy:
+                self._tidy_up = loop.call_later(IDLE_AFTER_S, release_freed_memory)
 
+        if self._tidy_up:
+            self._tidy_up.cancel()
         watchdog = loop.call_later(self._settings.run_timeout_s, give_up)
         loop.run_in_executor(self._threads, self._process, batch).add_done_callback(done)
 
@@ -152,3 +154,8 @@ class Batcher:
         self._next_expiry = 0
         self.queue.expire()
         self._expire_later()
+
+
+def _is_tiny(image: bytes) -> bool:
+    header = jpeg.plain_header(image) if len(image) <= TINY_BYTES else None
+    return header is not None and header.width * header.height <= TINY_PIXELS

@@ -26,14 +26,14 @@ class Budget:
         if self.used + size > self._limit:
             raise OverloadedError(self._refusal)
 
-    def take(self, size: int, wait_s: float = 0) -> None:
-        """Raise OverloadedError unless there is room within `wait_s`. An empty budget has room for anything."""
+    def take(self, size: int, wait_s: float = 0, held: int = 0) -> None:
+        """Raise OverloadedError unless there is room within `wait_s`. The only holder may take any amount."""
         deadline = time.monotonic() + wait_s
         while True:
             with self._lock:
                 # Written before it is checked, so two processes can never both take the last of it.
                 self._ledger.own[self._cell] += size
-                if self.used <= max(self._limit, size):
+                if self.used <= max(self._limit, held + size):
                     return
                 self._ledger.own[self._cell] -= size
             if time.monotonic() >= deadline:
@@ -55,7 +55,7 @@ class Lease:
 
     def grow_to(self, size: int) -> None:
         if size > self._held:
-            self.budget.take(size - self._held, self._wait_s)
+            self.budget.take(size - self._held, self._wait_s, self._held)
             self._held = size
 
     def __enter__(self) -> Self:

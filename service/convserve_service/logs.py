@@ -24,6 +24,8 @@ def log_as_json() -> None:
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("convserve").setLevel(logging.INFO)
-    # Pillow warns of each odd file that a client sends. The client's answer says all that matters.
+    # These report each odd upload, some with its bytes. The client's answer says all that matters.
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
+    logging.getLogger("PIL").setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", module="PIL")
     logging.captureWarnings(True)

@@ -1,20 +1,25 @@
 """The routes beside prediction: model cards and reports, probes, metrics and the page."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Query, Response
 from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from convserve.report import LayerReport
 from convserve_service.errors import RequestError
+from convserve_service.memory import release_freed_memory
 from convserve_service.schemas import ModelDescription, ModelList, Status, errors
 from convserve_service.service import Service
 from convserve_service.store import Model
 
 PAGE = Path(__file__).with_name("page.html")
+InputSize = Annotated[
+    str | None, Query(alias="input", max_length=40, description="Answer for another input size, such as 3x64x64.")
+]
 
 # Every handler is async: a plain def would wait for a shared thread pool, and probes must never wait.
 
@@ -22,7 +27,7 @@ PAGE = Path(__file__).with_name("page.html")
 def add_model_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
     store = service.store
     options = {"tags": ["models"], **options}
-    reports: dict[str, Any] = {"response_model": LayerReport, **options}
+    reporter = ThreadPoolExecutor(1, "report")  # one at a time, as each reads a whole model into memory
 
     @app.get("/models", **options)
     async def list_models() -> ModelList:
@@ -34,16 +39,19 @@ def add_model_routes(app: FastAPI, service: Service, options: dict[str, Any]) ->
         """Labels, preprocessing, provenance and measured accuracy."""
         return _describe(store.get(name))
 
-    @app.get("/models/{name}/report", responses=errors(404, 409, 500), **reports)
-    async def layer_report(name: str) -> Any:
+    @app.get("/models/{name}/report", responses=errors(400, 404, 409, 500), **options)
+    async def layer_report(name: str, size: InputSize = None) -> LayerReport:
         """Each layer's shape, parameters, MACs and FLOPs, for one image."""
         model = store.get(name)
-        return await asyncio.to_thread(lambda: model.report)
+        try:
+            return await asyncio.get_running_loop().run_in_executor(reporter, model.layer_report, size)
+        finally:
+            release_freed_memory()
 
-    @app.get("/report", responses=errors(409, 500), **reports)
-    async def default_layer_report() -> Any:
+    @app.get("/report", responses=errors(400, 409, 500), **options)
+    async def default_layer_report(size: InputSize = None) -> LayerReport:
         """The layer report of the default model."""
-        return await layer_report(store.default.name)
+        return await layer_report(store.default.name, size)
 
 
 def add_operations_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:

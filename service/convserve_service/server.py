@@ -16,6 +16,7 @@ from convserve.classifier import BUNDLED_MODEL
 from convserve_service.app import build_app
 from convserve_service.connection import Connection
 from convserve_service.logs import log_as_json
+from convserve_service.memory import keep_freed_memory
 from convserve_service.service import Service
 from convserve_service.settings import Settings, SettingsError
 
@@ -46,6 +47,7 @@ class HttpServer(uvicorn.Server):
 def serve(paths: Sequence[Path], settings: Settings) -> None:
     """Serve until SIGTERM or Ctrl-C. Whatever would stop it from starting raises a ConvserveError."""
     log_as_json()
+    keep_freed_memory()
     with _bound_socket(settings) as listener:  # first, so that a taken port is reported at once
         service = Service(paths, settings)
         config = _uvicorn_config(service)

@@ -4,11 +4,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from convserve_service.batcher import Batcher
 from convserve_service.budget import Budget
 from convserve_service.ledger import Ledger
+from convserve_service.memory import release_freed_memory
 from convserve_service.metrics import Metrics
 from convserve_service.settings import Settings, SettingsError
 from convserve_service.store import Store
@@ -41,7 +40,8 @@ class Service:
     def warm_up(self) -> None:
         """Open and run each model's all-cores session, so that the first request is as fast as any. Starts threads."""
         for classifier in self._classifiers:
-            classifier.run(np.zeros((1, *classifier.card.resize.shape), np.uint8), alone=True)
+            classifier.warm_up()
+        release_freed_memory()
 
     def _choose_workers(self, cores: int, serves_folder: bool) -> int:
         """Threads share one queue and are the rule. Only for light models is Python's GIL the limit."""

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from convserve.classifier import BUNDLED_MODEL, Classifier
 from convserve.errors import ModelError
+from convserve.report import LayerReport, layer_report
 from convserve.terminal import printable
 from convserve_service.errors import RequestError
 from convserve_service.settings import Settings
@@ -18,20 +17,23 @@ class Model:
     name: str
     classifier: Classifier
     version: str = "1"
+    _report: LayerReport | None = None
 
-    @cached_property
-    def report(self) -> Any:
-        return self.layer_report(None)
-
-    def layer_report(self, input_shape: Sequence[int] | None) -> Any:
-        """Made on demand: onnx, which it needs, would slow start-up and hold memory in every server."""
-        from convserve.report import layer_report
-
+    def layer_report(self, input_shape: str | None) -> LayerReport:
+        """Blocks while it reads the file. The report at the model's own input size is kept."""
+        if input_shape is None and self._report:
+            return self._report
         if not self.classifier.file_is_unchanged():
             raise RequestError(
                 "model_file_changed", f"the file of model {self.name!r} changed after it was loaded; restart the server"
             )
-        return layer_report(self.classifier.path, input_shape)
+        if input_shape is None:
+            self._report = layer_report(self.classifier.path)
+            return self._report
+        try:
+            return layer_report(self.classifier.path, input_shape)
+        except ModelError as error:
+            raise RequestError("bad_request", str(error)) from None
 
 
 class Store:

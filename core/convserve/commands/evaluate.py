@@ -47,4 +47,6 @@ def _print_table(result: Evaluation, folder: Path) -> None:
         table.add_row(printable(score.label), str(score.images), f"{score.top1:.1%}")
     console().print(table)
     left_out = f" ({len(result.unreadable)} unreadable left out)" if result.unreadable else ""
-    print(f"Top-1 {result.top1:.2%}, top-5 {result.top5:.2%} on {result.images} images in {printable(folder)}{left_out}")
+    print(
+        f"Top-1 {result.top1:.2%}, top-5 {result.top5:.2%} on {result.images} images in {printable(folder)}{left_out}"
+    )

@@ -14,12 +14,7 @@ from convserve.report.trace import Trace
 from convserve.report.windows import CONVOLUTIONS, windows
 
 
-def layer_report(path: ModelSource, input_shape: str | Sequence[int] | None = None) -> LayerReport:
-    """Each layer's shapes and costs for one image, for an ONNX file or its bytes.
-
-    `input_shape` asks for another input size, channels first: "3x64x64" or (3, 64, 64). ModelError names the layer
-    that forbids it.
-    """
+def report_of(path: ModelSource, input_shape: str | Sequence[int] | None) -> LayerReport:
     model = read_model(path)
     card = read_card(model)
     if input_shape is not None:

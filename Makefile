@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PEERS := .work/peers
+
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: run test test-real soak lint bench
+
+# Serve the bundled model, or others: make run ARGS="model.onnx --port 9000"
+run: $(VENV)/.serve
+	$(BIN)/convserve serve $(ARGS)
+
+# The tests that need no data and no model hub.
+test: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+# The tests on real images and pretrained models.
+test-real: $(VENV)/.dev
+	$(BIN)/pytest -m real_data $(ARGS)
+
+# Overload, memory and response times. Run it on an otherwise idle machine.
+soak: $(VENV)/.dev
+	$(BIN)/pytest -m soak -s $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The race against the peers, or some rows of it: make bench ARGS="tiny photo". Needs Linux and wrk.
+bench: $(VENV)/.dev $(PEERS)/.installed
+	PYTHONPATH=loadtests $(BIN)/python -m race --peers $(PEERS) $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.[train,dev]'
+	touch $@ $(VENV)/.serve
+
+$(PEERS)/.installed: loadtests/race/peers/requirements.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --requirement $<
+	touch $@

@@ -1,0 +1,58 @@
+"""The measurements that are taken of a running server."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from convserve_loadtests.protocols import encode, top_answer
+from race.rows import SLO
+from race.servers import Running
+
+SCRIPT = Path(__file__).with_name("post.lua")
+SLO_TRIALS = 5
+
+
+class ClosedLoop(NamedTuple):
+    good_per_s: float
+    median_ms: float
+    errors: int
+
+
+def closed_loop(server: Running, images: Sequence[bytes], connections: int, seconds: int) -> ClosedLoop:
+    """wrk, as a Python client on the same cores would cap the fastest servers. Only 2xx answers count."""
+    address = urlsplit(server.url)
+    with tempfile.NamedTemporaryFile() as requests:
+        for image in images:
+            body, headers = encode(server.protocol, image)
+            headers |= {"Host": address.netloc, "Content-Length": str(len(body))}
+            lines = [f"POST {address.path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items()), "", ""]
+            request = "\r\n".join(lines).encode() + body
+            requests.write(b"%d\n%s" % (len(request), request))
+        requests.flush()
+        options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "30s", "-s", str(SCRIPT)]
+        output = subprocess.check_output(["wrk", *options, server.url, "--", requests.name], timeout=seconds + 60)
+    result = json.loads(output.splitlines()[-1])
+    good = result["answers"] - result["bad_statuses"]
+    return ClosedLoop(good / result["seconds"], result["median_ms"], result["bad_statuses"] + result["socket_errors"])
+
+
+def highest_rate(server: Running, images: Path, first_guess: float, seconds: int) -> float:
+    """The highest Poisson rate that `convserve load` finds within the latency bound, or 0."""
+    search = ["--slo", SLO, "--rate", str(first_guess), "--trials", str(SLO_TRIALS), "--duration", str(seconds)]
+    command = ["load", server.url, "--images", str(images), "--protocol", server.protocol, "--json", *search]
+    # It exits with 3 when no rate passes, which is a result here.
+    done = subprocess.run([sys.executable, "-m", "convserve", *command], capture_output=True, check=False)
+    if not done.stdout:
+        raise RuntimeError(done.stderr.decode())
+    return float(json.loads(done.stdout)["slo"]["rate"] or 0)
+
+
+def top_answers(server: Running, images: Sequence[bytes], connections: int) -> list[int | None]:
+    with ThreadPoolExecutor(connections) as clients:
+        return [top_answer(answer) for answer in clients.map(server.ask, images)]

@@ -1,0 +1,53 @@
+import pytest
+
+from convserve.card import ModelCard, ResizeRule
+from convserve.datasets import class_indices, class_samples, split_folders
+from convserve.errors import DataError
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+
+
+def card(labels, class_ids=None):
+    return ModelCard(labels=labels, class_ids=class_ids, resize=ResizeRule(height=8, width=8))
+
+
+def test_hidden_files_and_other_files_are_no_pictures(tmp_path):
+    clutter = [".ipynb_checkpoints/1.jpg", "__MACOSX/cat/1.jpg", "cat/._1.jpg", "cat/.DS_Store", "cat/Thumbs.db"]
+    touch(tmp_path, "cat/1.JPG", "cat/indoors/2.heic", "cat/notes.txt", "LICENSE.txt", *clutter)
+    (tmp_path / "cat" / "again").symlink_to(tmp_path / "cat")
+    assert [(sample.path.name, sample.name) for sample in class_samples(tmp_path)] == [
+        ("1.JPG", "cat"),
+        ("2.heic", "cat"),
+    ]
+
+
+def test_splits_are_found_in_any_usual_spelling(tmp_path):
+    touch(tmp_path, "Training/cat/1.jpg", "valid/cat/1.jpg", "TEST/cat/1.jpg")
+    assert {split: path.name for split, path in split_folders(tmp_path).items()} == {
+        "train": "Training",
+        "val": "valid",
+        "test": "TEST",
+    }
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    touch(tmp_path, "train/1.jpg", "bus/1.jpg")
+    assert split_folders(tmp_path) == {}
+
+
+def test_folders_map_to_classes_by_name_or_id_never_by_position(tmp_path):
+    touch(tmp_path, "10/a.jpg", "2/a.jpg", "cafe\u0301/a.jpg", "n02/a.jpg")
+    model = card(["1", "2", "10", "caf\u00e9", "fish"], ["n06", "n05", "n04", "n03", "n02"])
+    assert class_indices(class_samples(tmp_path), model) == [2, 1, 3, 4]
+
+
+def test_an_unknown_or_ambiguous_class_is_an_error(tmp_path):
+    touch(tmp_path, "crane/a.jpg")
+    with pytest.raises(DataError, match="no class called 'crane'"):
+        class_indices(class_samples(tmp_path), card(["cat", "dog"]))
+    with pytest.raises(DataError, match="several classes called 'crane'"):
+        class_indices(class_samples(tmp_path), card(["crane", "crane"], ["n1", "n2"]))

@@ -1,0 +1,133 @@
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from kit import colour_model, convserve, encode, multipart, plain, serving, wait_for
+
+RED = plain("red")
+MANY = multipart(*[RED] * 256)
+
+
+def workers_of(server):
+    pid = server.process.pid
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
+def is_running(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
+
+
+def test_a_large_request_does_not_starve_a_single_image(slow):
+    with serving(slow, "--cores", 1) as server, ThreadPoolExecutor(1) as other:
+        large = other.submit(server.post, "/predict/batch", *MANY)
+        wait_for(lambda: server.metric("convserve_queue_depth") > 0)
+        assert server.post("/predict", RED).status == 200
+        assert server.metric("convserve_queue_depth") > 0
+        assert len(large.result().json["results"]) == 256
+
+
+def test_work_for_a_client_that_has_gone_is_dropped(slow):
+    with serving(slow, "--cores", 1) as server:
+        with server.connect() as connection:
+            connection.request("POST", "/predict/batch", MANY[0], {"Content-Type": MANY[1]})
+            wait_for(lambda: server.metric("convserve_queue_depth") > 0)
+        wait_for(lambda: server.metric("convserve_requests_total", status="499") == 1)
+        assert server.metric("convserve_queue_depth") == 0
+        assert server.post("/predict", RED).status == 200
+        assert server.metric("convserve_batch_size_sum") < 200
+
+
+def test_overload_is_a_503_and_passes(slow):
+    with serving(slow, "--cores", 1, "--queue-timeout-s", 0.1) as server, ThreadPoolExecutor(64) as clients:
+        replies = list(clients.map(lambda _: server.post("/predict", RED), range(256)))
+        assert {(reply.status, reply.headers["Retry-After"]) for reply in replies} == {(200, None), (503, "1")}
+        assert server.post("/predict", RED).status == 200
+
+
+def test_a_stuck_lane_fails_its_request_and_liveness_until_it_returns(colours):
+    long_decode = encode(Image.new("RGBA", (9_000, 9_000)), compress_level=1)
+    with serving(colours, "--cores", 1, "--run-timeout-s", 0.1) as server:
+        reply = server.post("/predict", long_decode)
+        assert (reply.status, server.get("/healthz").status) == (500, 503)
+        assert "--run-timeout-s" in reply.json["error"]
+        wait_for(lambda: server.get("/healthz").status == 200)
+
+
+def test_a_light_model_gets_a_process_a_core_with_connections_spread_evenly(colours):
+    with serving(colours, "--cores", 3) as server, contextlib.ExitStack() as stack:
+        workers = workers_of(server)
+        before = [len(list(Path(f"/proc/{pid}/fd").iterdir())) for pid in workers]
+        for _ in range(12):
+            connection = stack.enter_context(server.connect())
+            connection.request("GET", "/healthz")
+            connection.getresponse().read()
+        gains = [len(list(Path(f"/proc/{pid}/fd").iterdir())) - had for pid, had in zip(workers, before, strict=True)]
+        assert len(gains) == 3
+        assert min(gains) == max(gains) >= 4
+
+
+def test_a_dead_worker_is_replaced_and_its_counts_are_kept(colours):
+    with serving(colours, "--workers", 2) as server:
+        for _ in range(6):
+            server.post("/predict", RED)
+        victim, _ = workers_of(server)
+        os.kill(victim, signal.SIGKILL)
+        wait_for(lambda: len(set(workers_of(server)) - {victim}) == 2)
+        assert [server.post("/predict", RED).status for _ in range(6)] == [200] * 6
+        assert server.metric("convserve_requests_total", route="/predict") == 12
+
+
+def test_workers_do_not_outlive_a_killed_supervisor(colours):
+    with serving(colours, "--workers", 2) as server:
+        workers = workers_of(server)
+        server.process.kill()
+        wait_for(lambda: not any(map(is_running, workers)))
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sigterm_ends_readiness_answers_what_was_accepted_and_leaves_no_process(slow, workers):
+    with serving(slow, "--cores", workers, "--workers", workers) as server, ThreadPoolExecutor(1) as other:
+        children = workers_of(server)
+        accepted = other.submit(server.post, "/predict/batch", *MANY)
+        wait_for(lambda: server.metric("convserve_queue_depth") > 0)
+        server.process.terminate()
+        wait_for(lambda: server.get("/readyz").status == 503)
+        assert [result["predictions"][0]["label"] for result in accepted.result().json["results"]] == ["red"] * 256
+        assert server.process.wait(30) == 0
+        assert not any(map(is_running, children))
+
+
+def test_what_stops_start_up_is_one_clear_line(colours, tmp_path):
+    (tmp_path / "corrupt.onnx").write_bytes(colours.read_bytes()[:100])
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        cases = [
+            ([tmp_path / "corrupt.onnx"], {}, "not a usable ONNX model"),
+            ([colour_model(tmp_path / "nan.onnx", logit_scale=float("nan"))], {}, "not a finite number"),
+            ([colours, colours], {}, "both be served as 'colours'"),
+            (["--port", taken.getsockname()[1]], {}, "Address already in use"),
+            (["--device", "cuda"], {"CUDA_VISIBLE_DEVICES": ""}, "device cuda was asked for"),
+            (["--max-body-mb", -1], {}, "--max-body-mb is -1"),
+            (["--tls-cert", colours], {}, "PEM certificate"),
+            ([], {"CONVSERVE_ACCESS_LOG": "perhaps"}, "CONVSERVE_ACCESS_LOG is 'perhaps'"),
+            ([], {"CONVSERVE_API_KEY": ""}, "CONVSERVE_API_KEY is not valid"),
+        ]
+        for arguments, variables, cause in cases:
+            environment = os.environ | {"CONVSERVE_PORT": "0"} | variables
+            (line,) = convserve("serve", *arguments, env=environment, status=1).stderr.splitlines()
+            assert line.startswith("error: ")
+            assert cause in line
+
+
+def test_the_bundled_model_serves_and_the_printed_curl_line_works():
+    with serving() as server:
+        line = [server.process.stdout.readline() for _ in range(2)][-1].partition("Try: ")[2]
+        assert '"label":"ship"' in subprocess.check_output(line, shell=True, text=True).partition("},")[0]

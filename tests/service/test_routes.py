@@ -1,0 +1,125 @@
+import asyncio
+import json
+
+import jsonschema
+import pytest
+from fastapi import FastAPI, Response
+
+from convserve_service import create_app
+from kit import colour_model, convserve, multipart, plain, serving
+
+
+def test_model_cards(server):
+    listing = server.get("/models").json
+    assert (listing["default"], [model["name"] for model in listing["models"]]) == ("colours", ["colours", "farben"])
+    card = server.get("/models/farben").json
+    assert card == listing["models"][1]
+    assert (card["labels"], card["device"], card["resize"]["height"]) == (["rot", "grün", "blau"], "cpu", 8)
+
+
+def test_the_report_is_the_commands(server, colours):
+    expected = json.loads(convserve("report", colours, "--json").stdout)
+    assert server.get("/report").json == server.get("/models/colours/report").json == expected
+
+
+def test_a_report_is_never_of_another_model(tmp_path):
+    with serving(colour_model(tmp_path / "m.onnx")) as server:
+        colour_model(tmp_path / "m.onnx", ballast=1)
+        assert server.get("/report").json["code"] == "model_file_changed"
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "status", "allow"),
+    [("GET", "/nothing", 404, None), ("GET", "/predict", 405, "POST"), ("POST", "/healthz", 405, "GET, HEAD")],
+)
+def test_every_error_has_the_same_shape(server, method, path, status, allow):
+    reply = server.request(method, path)
+    assert (reply.status, set(reply.json), reply.headers["Allow"]) == (status, {"error", "code"}, allow)
+
+
+def test_pages(server):
+    for path in ("/", "/docs"):
+        reply = server.get(path)
+        assert (reply.status, reply.headers.get_content_type()) == (200, "text/html")
+
+
+def test_every_documented_answer_fits_the_openapi_document(server):
+    document = server.get("/openapi.json").json
+    bodies = [(plain("red"), None), (b"", None), (b"words", None), multipart(plain("red"), b"")]
+    checked = set()
+    for template, methods in document["paths"].items():
+        for method, operation in methods.items():
+            for name in ("colours", "missing"):
+                for body, content_type in bodies if method == "post" else [(None, None)]:
+                    headers = {"Content-Type": content_type} if content_type else {}
+                    reply = server.request(method.upper(), template.format(name=name), body, headers)
+                    schema = operation["responses"][str(reply.status)]["content"][reply.headers.get_content_type()]
+                    content = reply.body.decode() if template == "/metrics" else reply.json
+                    jsonschema.validate(content, schema["schema"] | {"components": document["components"]})
+                    checked.add((template, reply.status))
+            assert "422" not in operation["responses"], "the service never answers so"
+    assert len({template for template, status in checked if status == 200}) == 11
+
+
+def test_metrics_count_each_request_once_whichever_process_took_it(server):
+    series = [
+        ("convserve_requests_total", {"route": "/models/{name}/predict", "status": "200"}),
+        ("convserve_request_duration_seconds_count", {"route": "/models/{name}/predict"}),
+        ("convserve_batch_size_sum", {"model": "farben"}),
+        *(
+            ("convserve_stage_duration_seconds_bucket", {"model": "farben", "stage": stage, "le": "10.0"})
+            for stage in ("queue", "decode", "inference")
+        ),
+    ]
+    before = [server.metric(name, **labels) for name, labels in series]
+    for _ in range(7):
+        server.post("/models/farben/predict", plain("red"))
+    assert [server.metric(name, **labels) for name, labels in series] == [count + 7 for count in before]
+    assert server.metric("convserve_model_info", model="farben", version="1", device="cpu") == 1
+    assert server.metric("convserve_process_resident_memory_bytes") > 10e6
+    samples = server.samples()
+    assert [sample.value for sample in samples if sample.name == "convserve_queue_depth"] == [0]
+    bounds = sorted({float(sample.labels["le"]) for sample in samples if sample.name.endswith("seconds_bucket")})
+    assert (bounds[0], bounds[-2]) == (0.0001, 10)
+
+
+def test_clients_cannot_add_series(server):
+    def probe(number):
+        server.request("PUT", f"/unknown/{number}")
+        server.post(f"/models/unknown{number}/predict", b"")
+        server.get(f"/models/unknown{number}")
+        return len(server.samples())
+
+    probe(0)
+    assert len({probe(number) for number in range(1, 10)}) == 1
+
+
+def test_request_ids(server):
+    def id_for(sent):
+        return server.request("GET", "/healthz", headers={"X-Request-ID": sent}).headers["X-Request-ID"]
+
+    assert id_for("trace-17") == "trace-17"
+    assert len({id_for('"odd" one'), id_for('"odd" one'), '"odd" one'}) == 3
+
+
+def test_the_app_can_be_mounted_and_wrapped(colours):
+    inner, outer = create_app(colours, max_images=3), FastAPI()
+    outer.mount("/vision", inner)
+
+    @inner.middleware("http")
+    async def closed_on_request(request, call_next):
+        return Response(status_code=403) if request.query_params.get("closed") else await call_next(request)
+
+    async def post(query):
+        incoming, sent = asyncio.Queue(), []
+        incoming.put_nowait({"type": "http.request", "body": plain("blue")})
+
+        async def send(message):
+            sent.append(message)
+
+        scope = {"type": "http", "method": "POST", "path": "/vision/predict", "query_string": query, "headers": []}
+        await outer(scope, incoming.get, send)
+        return sent[0]["status"], b"".join(message["body"] for message in sent[1:])
+
+    assert json.loads(asyncio.run(post(b""))[1])["predictions"][0]["label"] == "blue"
+    assert asyncio.run(post(b"closed=1"))[0] == 403

@@ -1,0 +1,84 @@
+import asyncio
+import functools
+
+import pytest
+
+from convserve_service import waiting
+from convserve_service.errors import OverloadedError
+from convserve_service.ledger import Ledger
+from convserve_service.settings import Settings
+from convserve_service.waiting import Queue, Ticket
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(waiting, "perf_counter", lambda: now[0])
+    return now
+
+
+def on_a_loop(test):
+    @functools.wraps(test)
+    def run(**fixtures):
+        asyncio.run(test(**fixtures))
+
+    return run
+
+
+def add(queue, images=1, model="m"):
+    ticket = Ticket(model, [b""] * images, top_k=1, tiny=False)
+    queue.add(ticket)
+    return ticket
+
+
+def refused(ticket):
+    return ticket.answer.done() and isinstance(ticket.answer.exception(), OverloadedError)
+
+
+@on_a_loop
+async def test_requests_take_turns_and_a_batch_has_one_model():
+    queue = Queue(Settings(), Ledger())
+    large, single, other = add(queue, 100), add(queue), add(queue, model="other")
+    assert queue.take(8) == [(large, 0), (single, 0)]
+    assert queue.take(8) == [(other, 0)]
+    assert queue.take(3) == [(large, 1), (large, 2), (large, 3)]
+    assert queue.depth() == 96
+
+
+@on_a_loop
+async def test_the_bound_counts_images():
+    queue = Queue(Settings(max_queue=10), Ledger())
+    add(queue, 8)
+    with pytest.raises(OverloadedError, match="--max-queue"):
+        add(queue, 3)
+    add(queue, 2)
+    assert queue.depth() == 10
+
+
+@on_a_loop
+async def test_a_burst_waits_but_lasting_overload_keeps_the_queue_short(clock):
+    queue = Queue(Settings(queue_timeout_s=5), Ledger())
+    queue.turn_s = 0.125
+    burst = [add(queue) for _ in range(41)]
+    assert not any(map(refused, burst))
+
+    with pytest.raises(OverloadedError):
+        add(queue)
+    assert [refused(ticket) for ticket in burst] == [False] * 4 + [True] * 37
+    add(queue)
+    with pytest.raises(OverloadedError):
+        add(queue)
+
+    clock[0] += 1.1
+    assert not any(refused(add(queue)) for _ in range(30))
+
+
+@on_a_loop
+async def test_a_request_that_has_not_started_in_time_is_refused_whatever_the_estimate(clock):
+    queue = Queue(Settings(queue_timeout_s=5), Ledger())
+    started, old = add(queue, 2), add(queue)
+    queue.take(1)
+    clock[0] += 5.1
+    new = add(queue)
+    queue.expire()
+    assert [refused(ticket) for ticket in (started, old, new)] == [False, True, False]

@@ -1,0 +1,37 @@
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from kit import serving
+
+CHECKOUT = Path(__file__).parents[1]
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_a_plain_install_serves_the_bundled_model_without_torch(route, real_data, tmp_path):
+    if route == "wheel":
+        subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, CHECKOUT], check=True)
+    package = next(tmp_path.glob("*.whl")) if route == "wheel" else f"git+{CHECKOUT.as_uri()}"
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    pip, command = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/convserve"
+    subprocess.run([pip, "install", "--quiet", "--constraint", CHECKOUT / "constraints.txt", package], check=True)
+    assert "torch" not in subprocess.check_output([pip, "list"], text=True)
+
+    files = sorted(real_data("cifar10").glob("test/*/*"))
+    with serving(command=[command], cwd=tmp_path) as server, ThreadPoolExecutor(8) as clients:
+        replies = list(clients.map(lambda file: server.post("/predict", file.read_bytes()), files))
+        assert [server.get(path).status for path in ("/", "/report")] == [200, 200]
+    right = sum(
+        reply.json["predictions"][0]["label"] == file.parent.name for reply, file in zip(replies, files, strict=True)
+    )
+    assert len(files) == 10_000
+    assert right >= 8_500
+
+    model = next(tmp_path.glob("venv/lib/*/site-packages/convserve/bundled/*.onnx"))
+    scored = subprocess.check_output([command, "eval", model, real_data("cifar10"), "--json"], cwd=tmp_path)
+    assert json.loads(scored)["top1"] == pytest.approx(right / len(files), abs=2e-4)
