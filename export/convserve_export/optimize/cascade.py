@@ -1,0 +1,125 @@
+"""Planning a cascade on calibration pictures: what its first stage sees, which stages to pair, and the threshold."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from convserve.images import Pixels
+from convserve.session import Probabilities
+from convserve_export.optimize.cascade_graph import Size, join, margins, seen_by
+from convserve_export.optimize.graphs import Floats, input_shape, predict
+from convserve_export.optimize.measures import seconds_per_image
+from convserve_export.optimize.variants import Network, Variant, stage_of, variants_of
+
+# The part of the allowed loss that each cascade may spend on the calibration pictures. Two are enough: the more
+# thresholds are scored, the likelier it is that one passes by luck.
+_BUDGETS = {"cautious cascade": 1 / 3, "cascade": 1.0}
+# When two models differ, the original is not always the right one. The other's opinion counts for this much.
+_SECOND_OPINION = 0.25
+
+
+@dataclass
+class FirstStage:
+    name: str
+    path: Path
+    model: ir.Model
+
+
+@dataclass
+class _Measured:
+    variant: Variant
+    seconds: float
+    margins: Floats
+    losses: NDArray[np.float64]
+
+
+def cascades(
+    first: FirstStage, source: Path, network: Network, later: list[Variant], required: float, labelled: bool
+) -> list[Variant]:
+    """Cascades from `first` to one of `later`, the variants of `network`, planned to keep `required`."""
+    # A threshold rests on a handful of mistakes, so mirror images make up a larger sample.
+    mirrored = np.ascontiguousarray(network.pixels[:, :, ::-1])
+    pixels = np.concatenate([network.pixels, mirrored])
+    reference = np.concatenate([network.reference, predict(network.model, mirrored)])
+    crop, seen, guesses = _best_view(first.model, Network(network.model, pixels, reference), labelled)
+
+    def measured(variants: list[Variant], inputs: Pixels, exact: Probabilities) -> list[_Measured]:
+        times = seconds_per_image([variant.model for variant in variants], inputs)
+        outputs = [exact if variant.exact else predict(variant.model, inputs) for variant in variants]
+        return [
+            _Measured(variant, time, margins(output), expected_losses(reference, output, labelled))
+            for variant, time, output in zip(variants, times, outputs, strict=True)
+        ]
+
+    def cost(one: _Measured, two: _Measured, threshold: float, share: float) -> float:
+        return one.seconds + max(share, 1 / len(pixels)) * two.seconds  # a share of 0 is only a small sample's
+
+    front = Network(first.model, seen[: len(mirrored)], guesses[: len(mirrored)])
+    openers, closers = measured(variants_of(front, None), seen, guesses), measured(later, pixels, reference)
+    plans: dict[tuple[str, str, float], Variant] = {}
+    for name, part in _BUDGETS.items():
+        options = [
+            (one, two, *cut)
+            for one, two in itertools.product(openers, closers)
+            if (cut := lowest_threshold(one.margins, one.losses, two.losses, part * (1 - required)))
+        ]
+        one, two, threshold, share = min(options, key=lambda plan: cost(*plan))
+        recipe = [
+            f"first {first.name} in {one.variant.name}, on the middle {crop[1]}x{crop[0]}",
+            f"under a margin of {threshold:.3f} ({share:.0%} of calibration images), then {two.variant.name}",
+        ]
+        model = join(one.variant.model, crop, threshold, two.variant.model)
+        stages = [stage_of(first.name, first.path, first.model), stage_of(source.name, source, network.model, share)]
+        plans[one.variant.name, two.variant.name, threshold] = Variant(name, model, recipe, stages=stages)
+    return list(plans.values())
+
+
+def expected_losses(reference: Probabilities, outputs: Probabilities, labelled: bool) -> NDArray[np.float64]:
+    """What each answer is expected to cost; the mean is the share of top-1, or else of agreement, that is lost.
+
+    Labels play no part. Calibration pictures often have none, or are training pictures that the original has learnt.
+    """
+    images, theirs, ours = np.arange(len(reference)), reference.argmax(axis=1), outputs.argmax(axis=1)
+    if not labelled:
+        return np.asarray(theirs != ours, np.float64)
+    belief = (1 - _SECOND_OPINION) * reference + _SECOND_OPINION * outputs
+    return np.asarray((belief[images, theirs] - belief[images, ours]) / belief[images, theirs].mean(), np.float64)
+
+
+def lowest_threshold(
+    sureness: Floats, first_losses: NDArray[np.float64], second_losses: NDArray[np.float64], allowed: float
+) -> tuple[float, float] | None:
+    """The margin down to which the first stage can answer within the allowed mean loss, and the share that goes on.
+
+    None if the second stage alone loses more than is allowed.
+    """
+    order = np.argsort(-sureness, kind="stable")
+    extra = np.cumsum((first_losses - second_losses)[order]) / len(order)
+    too_much = second_losses.mean() + np.array([0, *extra]) > allowed
+    if too_much[0]:
+        return None
+    answered = int(too_much.argmax()) - 1 if too_much.any() else len(order)
+    # Halfway to the next picture; no margin is above 1 or below 0.
+    edges = [2.0, *sureness[order].tolist(), 0.0]
+    threshold = float(np.float32((edges[answered] + edges[answered + 1]) / 2))
+    if answered and edges[answered] == edges[answered + 1]:  # equal margins cannot be told apart, so all go on
+        threshold = float(np.nextafter(np.float32(threshold), np.float32(2)))
+    return threshold, float(np.mean(sureness < threshold))
+
+
+def _best_view(first: ir.Model, network: Network, labelled: bool) -> tuple[Size, Pixels, Probabilities]:
+    """The crop on which `first` is least often sure and wrong, with its input and output for that crop.
+
+    Shrinking keeps all of a picture; cropping keeps the scale that the network has learnt.
+    """
+    full = np.array(network.pixels.shape[1:3])
+    least = np.minimum(input_shape(first)[:2], full)
+    views = []
+    for height, width in sorted({tuple(size.tolist()) for size in (least, (least + full) // 2, full)}, reverse=True):
+        seen = seen_by(first, (height, width), network.pixels)
+        views.append(((height, width), seen, predict(first, seen)))
+    return min(views, key=lambda view: float(expected_losses(network.reference, view[2], labelled) @ margins(view[2])))

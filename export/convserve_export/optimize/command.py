@@ -1,0 +1,77 @@
+"""`convserve optimize`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from convserve.errors import ConvserveError
+
+if TYPE_CHECKING:
+    from convserve.card import Optimization
+
+
+def command(
+    model: Annotated[Path, typer.Argument(help="A model file.")],
+    data: Annotated[Path, typer.Option(help="Pictures to score on: class folders, splits of them, or unlabelled.")],
+    out: Annotated[Path, typer.Option(dir_okay=False, help="The model file to write.")],
+    keep: Annotated[float, typer.Option(help="The share of the original's top-1 to keep.")] = 0.99,
+    calibrate: Annotated[
+        Path | None, typer.Option(help="Pictures to calibrate on. Default: the train split, or a fifth of --data.")
+    ] = None,
+    agree: Annotated[float, typer.Option(help="Without labels: the share of answers that must stay the same.")] = 0.93,
+    force: Annotated[bool, typer.Option("--force", help="Decide even on fewer than 300 scoring images.")] = False,
+    cascade: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SMALL.onnx|PIXELS",
+            help="Also try a cheap first stage that answers when it is sure: a smaller model, or a lower resolution.",
+        ),
+    ] = None,
+) -> None:
+    """Write the fastest variant of a model that keeps its accuracy.
+
+    Variants (exact rewrites, int8, and a cascade on request) are timed on this machine, and scored on pictures that
+    played no part in making them. If none is both faster and accurate enough, the output is the fp32 model.
+    """
+    for option, share in (("--keep", keep), ("--agree", agree)):
+        if not 0 < share <= 1:
+            raise ConvserveError(f"{option} is {share:g}; give a share above 0 and at most 1, such as 0.99")
+
+    # numpy and onnx take a while to import; --help should not.
+    from convserve_export.optimize.search import optimize
+
+    first = None if cascade is None else int(cascade) if cascade.isdecimal() else Path(cascade)
+    _show(optimize(model, data, out, calibrate=calibrate, keep=keep, agree=agree, force=force, cascade=first), out)
+
+
+def _show(record: "Optimization", out: Path) -> None:
+    from rich.table import Column, Table
+
+    from convserve.terminal import console, printable
+
+    labelled = record.criterion == "kept"
+    headings = ["images", "ms", "speed", "KL", "agree", *(["top-1", "kept"] if labelled else []), "95% interval"]
+    table = Table(
+        "variant",
+        *(Column(each, justify="right", no_wrap=True) for each in headings),
+        box=None,
+        padding=(0, 0, 0, 2),
+        pad_edge=False,
+    )
+    for trial in record.trials:
+        table.add_row(
+            trial.name + " *" * (trial.name == record.chosen),
+            str(record.images),
+            f"{trial.ms_per_image:.3g}",
+            f"{record.trials[0].ms_per_image / trial.ms_per_image:.2f}x",
+            f"{trial.divergence:.4f}",
+            *(f"{share:.1%}" for share in (trial.agreement, trial.top1, trial.kept) if share is not None),
+            "{:.1%}-{:.1%}".format(*trial.interval),
+        )
+    console().print(table)
+    print()
+    for trial in record.trials[1:]:
+        print(printable(f"{trial.name}: {'; '.join(trial.recipe)}"))
+    print(f"\n{record.reason}")
+    print(printable(f"Wrote {out} ({record.chosen}, {out.stat().st_size / 1e6:.1f} MB)."))

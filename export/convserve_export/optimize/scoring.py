@@ -1,0 +1,101 @@
+"""Every variant on the same scoring pictures, run as a loaded server runs them, and the choice among them."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convserve.card import Trial
+from convserve.errors import DataError
+from convserve.terminal import progress
+from convserve_export.optimize.graphs import batches, in_lanes, run, session_for
+from convserve_export.optimize.measures import FASTER, divergences, kept_share, wilson_interval
+from convserve_export.optimize.pictures import Pictures
+from convserve_export.optimize.variants import Variant
+
+FEWEST_IMAGES = 300
+_TURN = 16  # pictures; variants take turns, so that other work on the machine hits all alike
+
+
+def score(variants: Sequence[Variant], pictures: Pictures) -> tuple[list[Trial], int]:
+    """A trial for each variant, of which the first is the original, and the number of pictures that were scored."""
+    sessions = [session_for(variant.model) for variant in variants]
+    for session in sessions:  # a first run sets up memory
+        run(session, batches(pictures.calibration)[0])
+
+    def turn(start: int) -> tuple[NDArray[Any], ...] | None:
+        """The pictures' positions, and [variants, pictures] of answers, divergences and seconds."""
+        read = {at: pictures.for_scoring(at) for at in range(start, min(start + _TURN, len(pictures.scoring)))}
+        usable = {at: pixels for at, pixels in read.items() if pixels is not None}
+        if not usable:
+            return None
+        work, outputs, seconds = batches(np.array(list(usable.values()))), [], []
+        for session in sessions:
+            began = time.perf_counter()
+            outputs.append(np.concatenate([run(session, batch)[0] for batch in work]))
+            seconds.append([(time.perf_counter() - began) / len(usable)] * len(usable))
+        apart = [divergences(outputs[0], each) for each in outputs]
+        return np.array(list(usable)), np.argmax(outputs, axis=2), np.array(apart), np.array(seconds)
+
+    starts = range(0, len(pictures.scoring), _TURN)
+    turns = [each for each in progress(in_lanes(turn, starts), len(starts), "Scoring") if each]
+    if not turns:
+        raise DataError(
+            f"no picture in {pictures.scoring_folder} is left to score on: each is unreadable or used for calibration"
+        )
+    positions, answers, apart, seconds = (np.concatenate(parts, axis=-1) for parts in zip(*turns, strict=True))
+    right = None if pictures.truths is None else answers == np.array(pictures.truths)[positions]
+    if right is not None and not right[0].any():
+        raise DataError(f"the original gets no picture in {pictures.scoring_folder} right; check the folders' names")
+
+    trials = []
+    for row, variant in enumerate(variants):
+        agreement = float(np.mean(answers[row] == answers[0]))
+        top1, kept, interval = None, None, wilson_interval(agreement, len(positions))
+        if right is not None:
+            top1, (kept, interval) = float(right[row].mean()), kept_share(right[0], right[row])
+        trials.append(
+            Trial(
+                name=variant.name,
+                recipe=variant.recipe,
+                ms_per_image=1e3 * seconds[row].mean(),
+                divergence=apart[row].mean(),
+                agreement=agreement,
+                top1=top1,
+                kept=kept,
+                interval=interval if row else (1, 1),
+            )
+        )
+    return trials, len(positions)
+
+
+def choose(trials: Sequence[Trial], exact: set[str], required: float, images: int, force: bool) -> tuple[Trial, str]:
+    """The fastest trial whose point estimate reaches `required`, or else the original, and the reason in words."""
+    original = trials[0]
+    measure = "agreement with the original" if original.kept is None else "of the original's top-1"
+    can_tell = force or images >= FEWEST_IMAGES
+
+    def share(trial: Trial) -> float:
+        return trial.agreement if trial.kept is None else trial.kept
+
+    passed = [
+        trial
+        for trial in trials[1:]
+        if trial.ms_per_image < FASTER * original.ms_per_image
+        and share(trial) >= required
+        and (can_tell or trial.name in exact)
+    ]
+    best = min(passed, key=lambda trial: trial.ms_per_image, default=original)
+    if not can_tell:
+        return best, (
+            f"It cannot tell from {images} scoring images whether accuracy holds, so fp32 is kept. "
+            f"Give it at least {FEWEST_IMAGES}, or pass --force."
+        )
+    if best is original:
+        return best, f"No variant is both faster and accurate enough ({required:.1%} {measure}), so fp32 is kept."
+    reason = f"{best.name} is {original.ms_per_image / best.ms_per_image:.2f}x as fast, at {share(best):.1%} {measure}."
+    if best.interval[0] < required:
+        reason += f" The interval reaches below {required:.1%}; more scoring images would narrow it."
+    return best, reason

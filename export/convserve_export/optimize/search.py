@@ -1,0 +1,143 @@
+"""From a model file and pictures to the fastest model file that is accurate enough."""
+
+import platform
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from convserve.card import Accuracy, ModelCard, Optimization
+from convserve.classifier import Classifier
+from convserve.cpus import cpu_budget
+from convserve.errors import ModelError
+from convserve.files import replacing
+from convserve.report import layer_report
+from convserve.terminal import note
+from convserve_export.model_file import save_model
+from convserve_export.optimize.cascade import FirstStage, cascades
+from convserve_export.optimize.cascade_graph import at_resolution
+from convserve_export.optimize.graphs import editable, predict
+from convserve_export.optimize.pictures import choose_pictures
+from convserve_export.optimize.scoring import choose, score
+from convserve_export.optimize.variants import Network, stage_of, variants_of
+
+_OLDEST_OPSET = 18  # for Resize with axes
+_LEAST_TOLERANCE = 0.002  # nats
+
+
+def optimize(
+    source: Path,
+    data: Path,
+    out: Path,
+    *,
+    calibrate: Path | None = None,
+    keep: float,
+    agree: float,
+    force: bool = False,
+    cascade: Path | int | None = None,
+) -> Optimization:
+    """Write the fastest variant of `source` that is accurate enough on `data`, and return the record in its card.
+
+    `cascade` is a cheaper model with the same classes, or the shorter side at which to run `source` first.
+    """
+    paths = [source, cascade] if isinstance(cascade, Path) else [source]
+    cards = [_card(path) for path in paths]
+    if out.exists() and any(map(out.samefile, paths)):
+        raise ModelError(f"--out {out} is also an input, which would be lost; choose another name")
+    card, models = cards[0], _load(paths)
+    first = None
+    if isinstance(cascade, Path):
+        _check_same_task(cascade, cards[1], card)
+        first = FirstStage(cascade.name, cascade, models[1])
+    elif cascade is not None:
+        first = _smaller(source, models[0], card, cascade)
+    pictures = choose_pictures(data, calibrate, card)
+    labelled = pictures.truths is not None
+    required = keep if labelled else agree
+
+    with replacing(out) as draft:
+        draft.touch()  # a folder that cannot be written should show now, not after minutes of work
+        note(f"Calibrating {source.name} on {len(pictures.calibration)} images from {pictures.calibration_folder}")
+        network = Network(models[0], pictures.calibration, predict(models[0], pictures.calibration))
+        # A divergence of x nats tends to cost well under x of the top-1.
+        variants = variants_of(network, tolerance=max(1 - keep, _LEAST_TOLERANCE))
+        if first:
+            note(f"Calibrating the first stage, {first.name}")
+            variants += cascades(first, source, network, variants, required, labelled)
+        note(f"Scoring {len(variants)} variants on {pictures.scoring_folder}")
+        trials, images = score(variants, pictures)
+        best, reason = choose(trials, {each.name for each in variants if each.exact}, required, images, force)
+        chosen = variants[trials.index(best)]
+
+        card.optimization = Optimization(
+            source=source.name,
+            chosen=best.name,
+            reason=reason,
+            criterion="kept" if labelled else "agreement",
+            required=required,
+            data=pictures.scoring_folder.resolve().name,
+            images=images,
+            calibration_data=pictures.calibration_folder.resolve().name,
+            calibration_images=len(pictures.calibration),
+            machine=f"{platform.machine()}, {cpu_budget()} cores",
+            trials=trials,
+        )
+        if best.top1 is not None:
+            card.accuracy = Accuracy(top1=best.top1, images=images, data=card.optimization.data)
+        elif not chosen.exact:
+            card.accuracy = None  # it was the original's
+        if chosen is variants[0]:
+            save_model(onnx.load(source), card, draft)
+        else:
+            card.stages = chosen.stages or [stage_of(source.name, source, network.model)]
+            save_model(ir.to_proto(chosen.model), card, draft)
+        Classifier(draft, "cpu")  # the checks that a server makes
+    return card.optimization
+
+
+def _card(path: Path) -> ModelCard:
+    card = Classifier(path, "cpu").card
+    if card.stages:
+        raise ModelError(f"{path} is already optimised; start from its source, {card.stages[-1].name}")
+    return card
+
+
+def _load(paths: list[Path]) -> list[ir.Model]:
+    """The models at one opset, so that they can share a graph."""
+    protos = [onnx.load(path) for path in paths]
+    opset = max(_OLDEST_OPSET, *(each.version for proto in protos for each in proto.opset_import if not each.domain))
+    models = []
+    for path, proto in zip(paths, protos, strict=True):
+        try:
+            models.append(editable(proto, opset))
+        except (RuntimeError, onnx.version_converter.ConvertError) as error:
+            cause = str(error).splitlines()[0]
+            raise ModelError(f"{path} cannot be converted to opset {opset} ({cause}); export it again") from None
+    return models
+
+
+def _check_same_task(path: Path, small: ModelCard, card: ModelCard) -> None:
+    if small.labels != card.labels and (small.class_ids is None or small.class_ids != card.class_ids):
+        raise ModelError(f"{path} has other classes than the model; a cascade needs the same ones, in the same order")
+    if small.resize.channels != card.resize.channels:
+        raise ModelError(
+            f"{path} takes {small.resize.channels} colour channels and the model {card.resize.channels}; "
+            "a cascade needs the same number"
+        )
+
+
+def _smaller(source: Path, model: ir.Model, card: ModelCard, side: int) -> FirstStage:
+    height, width, channels = card.resize.shape
+    if not 0 < side < (shorter := min(height, width)):
+        raise ModelError(f"--cascade {side} is not a lower resolution; give a number from 1 to {shorter - 1}")
+    size = height * side // shorter, width * side // shorter
+    small = at_resolution(model, size)
+    try:
+        layer_report(source, (channels, *size))  # first, as a layer with no output can crash onnxruntime
+        predict(small, np.zeros((2, *size, channels), np.uint8))
+    except ModelError as error:
+        raise ModelError(
+            f"{source} cannot run at {side} pixels ({error}); try another size or a smaller model"
+        ) from None
+    return FirstStage(f"{source.name} at {side} px", source, small)

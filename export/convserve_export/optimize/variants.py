@@ -1,0 +1,127 @@
+"""The single-network variants of a model. Every choice here is made on calibration pictures or by the clock."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from convserve.card import Stage
+from convserve.images import Pixels
+from convserve.report import layer_report
+from convserve.session import Probabilities
+from convserve.terminal import note, progress
+from convserve_export.optimize.channels import drop_dead_channels, equalise
+from convserve_export.optimize.graphs import input_shape, name_of, predict, up_to
+from convserve_export.optimize.int8 import CLIP_COSTS, Quantiser, quantisable
+from convserve_export.optimize.layers import layers_of
+from convserve_export.optimize.measures import FASTER, divergences, seconds_per_image
+from convserve_export.optimize.stem import fold_stem
+
+_FOLDED, _BLOCKS = "normalisation folded into the stem", "space-to-depth stem"
+_PROBES = 48  # pictures that compare settings; a third of them rank layers
+_MOST_RUNS = 24  # a deep network's layers are ranked in runs of neighbours
+
+
+@dataclass
+class Variant:
+    name: str
+    model: ir.Model
+    recipe: list[str] = field(default_factory=list)
+    exact: bool = False  # gives the original's output, up to float32 rounding
+    stages: list[Stage] | None = None  # if it is a cascade
+
+
+@dataclass
+class Network:
+    """A float model with its calibration pictures, and its output for them."""
+
+    model: ir.Model
+    pixels: Pixels
+    reference: Probabilities
+
+    def divergence(self, model: ir.Model, count: int) -> float:
+        """The mean on the `count` pictures with the least sure answers, where a small error shows best."""
+        probes = np.argsort(self.reference.max(axis=1), kind="stable")[:count]
+        return float(divergences(self.reference[probes], predict(model, self.pixels[probes])).mean())
+
+
+def stage_of(name: str, source: Path, model: ir.Model, share: float = 1.0) -> Stage:
+    """The card's entry for the model file `source`, run at the resolution of `model`."""
+    height, width, channels = input_shape(model)
+    report = layer_report(source, (channels, height, width))
+    return Stage.model_validate({"name": name, "share": share, "report": report})
+
+
+def variants_of(network: Network, tolerance: float | None) -> list[Variant]:
+    """The original, its exact rewrite if that is faster, and int8.
+
+    If int8 diverges by more than `tolerance` nats, there is a further one with its most sensitive layers in float.
+    """
+    original = Variant("fp32", network.model, exact=True)
+    pruned = _fastest(original, {"dead channels dropped": drop_dead_channels(original.model)}, network.pixels)
+    stems = {_FOLDED: fold_stem(pruned.model), _BLOCKS: fold_stem(pruned.model, blocks=True)}
+    rewritten = _fastest(pruned, stems, network.pixels)
+    variants = [original] if rewritten is original else [original, rewritten]
+    if not quantisable(pruned.model):
+        note("There is no int8 variant: the model has no float32 Conv or Gemm before its last layer.")
+        return variants
+    return variants + _in_int8(_with_int8_stem(pruned, network.pixels), network, tolerance)
+
+
+def _fastest(start: Variant, rewrites: dict[str, ir.Model | None], pixels: Pixels) -> Variant:
+    """The fastest of the exact rewrites that apply, or `start` if none is clearly faster."""
+    options = {step: model for step, model in rewrites.items() if model is not None}
+    step = _winner("fp32", start.model, options, pixels)
+    return Variant("fp32 rewritten", options[step], [*start.recipe, step], exact=True) if step else start
+
+
+def _with_int8_stem(start: Variant, pixels: Pixels) -> Variant:
+    """Whichever stem is fastest in int8. Only the first layers are quantised and timed, as the rest is the same."""
+
+    def front(model: ir.Model) -> ir.Model:
+        return Quantiser(up_to(model, [name_of(layers_of(model)[1].node.outputs[0])]), pixels[:2]).build()
+
+    stems = {step: fold_stem(start.model, step == _BLOCKS, whole_numbers=True) for step in (_FOLDED, _BLOCKS)}
+    options = {step: model for step, model in stems.items() if model is not None}
+    step = _winner("int8 stem", front(start.model), {step: front(model) for step, model in options.items()}, pixels)
+    return Variant(start.name, options[step], [*start.recipe, step]) if step else start
+
+
+def _winner(subject: str, plain: ir.Model, options: dict[str, ir.Model], pixels: Pixels) -> str | None:
+    if not options:
+        return None
+    before, *times = seconds_per_image([plain, *options.values()], pixels)
+    best = list(options)[np.argmin(times)] if min(times) < FASTER * before else None
+    for step, seconds in zip(options, times, strict=True):
+        verdict = "kept" if step == best else "not kept"
+        note(f"  {subject}, {step}: {1e3 * before:.3g} -> {1e3 * seconds:.3g} ms, {verdict}")
+    return best
+
+
+def _in_int8(start: Variant, network: Network, tolerance: float | None) -> list[Variant]:
+    quantiser = Quantiser(equalise(start.model, network.pixels[:_PROBES]), network.pixels)
+    clip_cost = min(CLIP_COSTS, key=lambda cost: network.divergence(quantiser.build(cost), _PROBES))
+    recipe = [*start.recipe, f"{len(quantiser.layers)} layers in int8, clipping cost {clip_cost}"]
+    whole = Variant("int8", quantiser.build(clip_cost), recipe)
+    if tolerance is None or (divergence := network.divergence(whole.model, len(network.pixels))) <= tolerance:
+        return [whole]
+
+    note(f"  int8 diverges by {divergence:.3f} nats, so its most sensitive layers are sought")
+    layers = quantiser.layers
+    size = -(-len(layers) // _MOST_RUNS)
+    runs = [layers[start : start + size] for start in range(0, len(layers), size)]
+    harms = np.array(
+        [
+            network.divergence(quantiser.build(clip_cost, set(layers) - set(run)), _PROBES // 3)
+            for run in progress(runs, len(runs), "Ranking layers")
+        ]
+    )
+    # Small independent errors add up, so the mildest runs stay in int8 while their share of the whole is tolerable.
+    order = np.argsort(harms, kind="stable")
+    mild = order[np.cumsum(harms[order]) * divergence <= tolerance * harms.sum()]
+    in_float = [name for position, run in enumerate(runs) if position not in mild for name in run]
+    if len(in_float) in (0, len(layers)):
+        return [whole]
+    recipe = [*start.recipe, f"int8, clipping cost {clip_cost}", f"left in float: {', '.join(in_float)}"]
+    return [whole, Variant("int8 + float", quantiser.build(clip_cost, in_float), recipe)]

@@ -1,0 +1,57 @@
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+
+from convserve_export.optimize.cascade import expected_losses, lowest_threshold
+from convserve_export.optimize.cascade_graph import at_resolution, join, margins, seen_by
+from convserve_export.optimize.graphs import predict, run, session_for
+from convserve_export.optimize.int8 import Quantiser
+
+
+@pytest.mark.parametrize(("size", "crop"), [((24, 24), (24, 24)), ((16, 16), (16, 16)), ((12, 16), (20, 22))])
+def test_each_picture_gets_one_stages_answer_in_any_company(network, pictures, size, crop):
+    pixels = pictures(12)
+    first, second = at_resolution(network(seed=1), size), Quantiser(network(), pixels).build()
+    guesses, answers = predict(first, seen_by(first, crop, pixels)), predict(second, pixels)
+    threshold = float(np.median(margins(guesses)))
+    unsure = margins(guesses) < threshold
+    expected = np.where(unsure[:, None], answers, guesses)
+    assert unsure.sum() == 6
+    assert np.abs(answers - guesses).max(axis=1).min() > 1e-3
+
+    cascade = join(first, crop, threshold, second)
+    onnx.checker.check_model(ir.to_proto(cascade), full_check=True)
+    session = session_for(cascade)
+    for batch in (np.arange(12), np.arange(12)[::-1], unsure, ~unsure, *np.arange(12)[:, None]):
+        np.testing.assert_allclose(run(session, pixels[batch])[0], expected[batch], atol=1e-5)
+
+
+def test_the_first_stage_sees_the_middle(network, pictures):
+    pixels = pictures(2)
+    assert (seen_by(at_resolution(network(), (16, 12)), (16, 12), pixels) == pixels[:, 4:20, 6:18]).all()
+
+
+@pytest.mark.parametrize(
+    ("sureness", "first", "second", "allowed", "expected"),
+    [
+        ([0.9, 0.1, 0.7, 0.5], [0, 1, 0, 1], [0, 0, 0, 0], 0.0, (0.6, 0.5)),
+        ([0.9, 0.1, 0.7, 0.5], [0, 1, 0, 1], [0, 0, 0, 0], 0.25, (0.3, 0.25)),
+        ([0.9, 0.1, 0.7, 0.5], [0, 1, 0, 1], [0, 0, 0, 0], 0.5, (0.05, 0)),
+        ([0.9, 0.1, 0.7, 0.5], [0, 1, 0, 1], [0, 1, 0, 0], 0.25, (0.6, 0.5)),  # the second stage spends it all
+        ([0.9, 0.1, 0.7, 0.5], [0, 1, 0, 1], [0, 1, 0, 0], 0.2, None),
+        ([0.9, 0.1, 0.7, 0.5], [1, 0, -1, 0], [0, 0, 0, 0], 0.1, (1.45, 1)),  # later luck does not make up for a loss
+        ([1.0, 1.0, 1.0, 0.5], [0, 1, 0, 0], [0, 0, 0, 0], 0.1, (1, 1)),  # a tie goes on as a whole
+    ],
+)
+def test_the_threshold_spends_no_more_than_is_allowed(sureness, first, second, allowed, expected):
+    found = lowest_threshold(np.array(sureness, np.float32), np.array(first), np.array(second), allowed)
+    assert found == (expected and pytest.approx(expected, abs=1e-6))
+
+
+def test_a_near_tie_costs_less_than_a_sure_answer_that_is_lost():
+    reference = np.array([[0.9, 0.1], [0.55, 0.45], [0.9, 0.1]], np.float32)
+    outputs = np.array([[0.6, 0.4], [0.45, 0.55], [0.45, 0.55]], np.float32)
+    same, near_tie, lost = expected_losses(reference, outputs, labelled=True)
+    assert 0 == same < near_tie < lost / 10
+    assert expected_losses(reference, outputs, labelled=False).tolist() == [0, 1, 1]

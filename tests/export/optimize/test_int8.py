@@ -1,0 +1,113 @@
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import pytest
+
+from convserve_export.optimize.calibration import Moments, Range
+from convserve_export.optimize.graphs import predict, up_to
+from convserve_export.optimize.int8 import Quantiser
+from convserve_export.optimize.layers import layers_of
+from convserve_export.optimize.measures import divergences
+from convserve_export.optimize.rounding import round_layer
+from convserve_export.optimize.stem import fold_stem
+from convserve_export.optimize.variants import Network, variants_of
+
+
+def as_onnxruntime_runs_it(model, folder):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(folder / "optimised.onnx")
+    onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])
+    return onnx.load(folder / "optimised.onnx").graph
+
+
+def without_integer_kernels(model, pixels):
+    """What the graph means: its arithmetic in float32, where nothing saturates."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options, ["CPUExecutionProvider"])
+    return session.run(None, {"image": pixels})[0]
+
+
+def test_int8_is_close_and_does_not_depend_on_batch_mates(network, pictures):
+    model, unseen = network(), pictures(32, seed=1)
+    int8 = Quantiser(fold_stem(model, blocks=True, whole_numbers=True), pictures(64)).build()
+    onnx.checker.check_model(ir.to_proto(int8), full_check=True)
+    together = predict(int8, unseen)
+    assert divergences(predict(model, unseen), together).mean() < 0.002
+    np.testing.assert_allclose(predict(int8, unseen[5:6])[0], together[5], atol=1e-5)
+
+
+@pytest.mark.parametrize("in_float", [[], ["inner"], ["widen"], ["stem", "outer", "hidden"]], ids=str)
+def test_no_kernel_gets_weights_that_could_saturate(network, pictures, tmp_path, in_float):
+    graph = as_onnxruntime_runs_it(Quantiser(network(), pictures(8)).build(in_float=in_float), tmp_path)
+    arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    weights = [arrays[node.input[3]] for node in graph.node if node.op_type in ("QLinearConv", "QGemm")]
+    assert len(weights) == 6 - len(in_float)
+    assert all(2 * 255 * np.abs(weight.astype(int)).max() < 2**15 for weight in weights)
+
+
+def test_the_worst_case_for_saturation_comes_out_right(network, pictures):
+    def all_largest(weights):
+        weights["stem.w"][:] = 0.01 / weights["scale"] / 58
+
+    white = np.full((1, 24, 24, 3), 255, np.uint8)
+    model = fold_stem(network(all_largest), blocks=True, whole_numbers=True)
+    int8 = up_to(Quantiser(model, np.concatenate([white, pictures(3)])).build(), ["pool"])
+    expected = predict(up_to(model, ["pool"]), white)
+    np.testing.assert_allclose(predict(int8, white), expected, atol=expected.max() / 100)
+    np.testing.assert_allclose(predict(int8, white), without_integer_kernels(int8, white), atol=expected.max() / 200)
+
+
+def test_a_tiny_filter_with_a_large_bias_does_not_overflow(network, pictures):
+    def shrink(weights):
+        weights["inner.w"][0] *= 1e-9
+        weights["inner.b"][0] = 5
+
+    int8 = Quantiser(network(shrink), pictures(8)).build()
+    np.testing.assert_allclose(predict(up_to(int8, ["relu1"]), pictures(2))[:, 0], 5, atol=0.01)
+
+
+@pytest.mark.parametrize(("name", "width"), [("inner", 16), ("inner", 144), ("grouped", 16)])
+def test_rounding_beats_the_nearest_weight_and_has_no_mean_error(network, pictures, name, width):
+    model = network(width=width)
+    layer = next(layer for layer in layers_of(model) if layer.name == name)
+    inputs = predict(up_to(model, [layer.input.name]), pictures(32))
+    patches = layer.patches(inputs, 64, np.random.default_rng(0))
+    moments = Moments(layer)
+    moments.add(patches)
+    rounded = round_layer(layer, moments, input_step=0.05)
+
+    def errors(whole, bias):
+        change = (whole * rounded.steps[:, None, None, None] - layer.weight).reshape(layer.groups, -1, whole[0].size)
+        found = np.einsum("pgk,gok->pgo", patches.reshape(len(patches), layer.groups, -1), change)
+        return found.reshape(len(patches), -1) + bias - layer.bias
+
+    ours = errors(rounded.weight, rounded.bias)
+    nearest = errors(np.rint(layer.weight / rounded.steps[:, None, None, None]), layer.bias)
+    assert ours.var(axis=0).mean() < 0.7 * nearest.var(axis=0).mean()
+    assert np.abs(ours.mean(axis=0)).max() < np.abs(nearest.mean(axis=0)).max() / 100
+
+
+def test_a_rare_outlier_is_clipped_unless_clipping_is_costly():
+    highs = np.ones((200, 16), np.float32)
+    highs[0, 0] = 10
+    seen = Range(-highs / 100, highs, values=100_000)
+    (fine, _), (coarse, zero) = seen.grid(clip_cost=8), seen.grid(clip_cost=1e6)
+    assert 1 <= 255 * fine < 5
+    assert (255 - zero) * coarse == pytest.approx(10, rel=0.01)
+
+
+def test_the_sensitive_layer_is_found_and_left_in_float(network, pictures):
+    def swamp(weights):
+        """One huge feature that nothing reads takes up the whole uint8 range of the hidden layer."""
+        weights["hidden.b"][0] = 300
+        weights["logits.w"][:, 0] = 0
+
+    model, pixels, unseen = network(swamp), pictures(48), pictures(32, seed=1)
+    *_, whole, mixed = variants_of(Network(model, pixels, predict(model, pixels)), tolerance=0.01)
+    assert mixed.recipe[-1] == "left in float: hidden"
+    expected = predict(model, unseen)
+    assert divergences(expected, predict(mixed.model, unseen)).mean() < 0.01
+    assert divergences(expected, predict(whole.model, unseen)).mean() > 0.05
