@@ -21,7 +21,15 @@ from convserve.cpus import cpu_budget
 from convserve.errors import ImageError, ModelError
 from convserve.images import MAX_MEGAPIXELS, Pixels
 from convserve.pixels import ImageSource, to_pixels
-from convserve.session import Device, InferenceSession, Probabilities, device_of, one_line, open_session
+from convserve.session import (
+    Device,
+    InferenceSession,
+    Probabilities,
+    device_of,
+    one_line,
+    open_session,
+    then_free_scratch_memory,
+)
 
 BUNDLED_MODEL = Path(__file__).parent / "bundled" / "cifar10.onnx"
 
@@ -156,9 +164,9 @@ class Classifier:
         rows = iter(self.run(np.array(good), alone) if good else ())
         return [outcome if isinstance(outcome, ImageError) else next(rows) for outcome in decoded]
 
-    def _run(self, session: InferenceSession, pixels: Pixels) -> Probabilities:
+    def _run(self, session: InferenceSession, pixels: Pixels, options: object = None) -> Probabilities:
         try:
-            probabilities: Probabilities = session.run([OUTPUT_NAME], {INPUT_NAME: pixels})[0]
+            probabilities: Probabilities = session.run([OUTPUT_NAME], {INPUT_NAME: pixels}, options)[0]
         except Exception as error:  # onnxruntime's errors share no base class
             raise ModelError(f"{self.path.name} failed to run: {one_line(error)}") from None
         if probabilities.shape != (len(pixels), len(self.card.labels)):
@@ -177,7 +185,7 @@ class Classifier:
     def _check(self) -> float:
         """Check the output on a batch of noise, and return the seconds that one image takes on one core."""
         noise = self._noise(2)
-        total = self._run(self._session, noise).sum(axis=1)
+        total = self._run(self._session, noise, then_free_scratch_memory()).sum(axis=1)
         if not np.allclose(total, 1, atol=0.01):
             raise ModelError(f"{self.path.name} gave probabilities that sum to {total[0]:.4g}, not 1")
         times: list[float] = []

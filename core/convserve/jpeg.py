@@ -43,6 +43,17 @@ def plain_header(data: bytes) -> Header | None:
     return None
 
 
+def is_tiny(data: bytes) -> bool:
+    """Whether this is a JPEG that is sure to decode in well under a millisecond."""
+    if len(data) > 16_384 or b"ICC_PROFILE" in data:
+        return False
+    try:
+        height, width, _, _ = simplejpeg.decode_jpeg_header(data)
+    except (LookupError, ValueError):
+        return False
+    return height * width <= 128 * 128
+
+
 def decode(data: bytes, header: Header, shrink: int) -> NDArray[np.uint8] | None:
     """uint8 [H, W, 1 or 3] at 1/`shrink` of full size, or None if libjpeg has any complaint."""
     width, height, colour_space, _ = header

@@ -55,6 +55,13 @@ def open_session(model: str | os.PathLike[str] | bytes, device: Device = "cpu", 
         raise ModelError(f"{name} is not a usable ONNX model: {one_line(error)}") from None
 
 
+def then_free_scratch_memory() -> onnxruntime.RunOptions:
+    """Options for a run after which the CPU arena gives back what it holds; left alone, it keeps its peak."""
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    return options
+
+
 def device_of(session: InferenceSession) -> Literal["cpu", "cuda"]:
     return "cuda" if session.get_providers()[0] == _CUDA else "cpu"
 
@@ -73,5 +80,7 @@ def _create(model: str | os.PathLike[str] | bytes, providers: list[str], threads
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # A model file must not pull in other files, so external weights are looked for where none can be.
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
+    # Weights stay out of the arena, which could otherwise never shrink.
+    options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     options.log_severity_level = 4  # its errors reach us as exceptions
     return InferenceSession(model, options, providers=providers, enable_fallback=False)

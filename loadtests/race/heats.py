@@ -67,9 +67,9 @@ class Heat:
             first = number * len(turns) // rounds
             for entrant, result in turns[first:] + turns[:first]:
                 with self._running(entrant) as server:
-                    self._warm_up(server)
                     figures = {"ready_s": server.ready_s, "idle_mb": server.memory_mb()}
-                    figures |= self._measure(server, seconds) | {"loaded_mb": server.memory_mb()}
+                    self._warm_up(server)
+                    figures |= self._measure(server, seconds, number) | {"loaded_mb": server.memory_mb()}
                     if number == 0 and self.row.scoring_images:
                         result |= self._score(server, self.data / self.row.scoring_images)
                 result["rounds"].append({name: round(value, 3) for name, value in figures.items()})
@@ -86,20 +86,19 @@ class Heat:
     def _try(self, peer: str, settings: dict[str, int]) -> dict[str, Any]:
         with self._running(self._entrant(peer, PLAIN, settings)) as server:
             self._warm_up(server)
-            value = round(self._measure(server, SWEEP_SECONDS)["value"], 2)
+            value = round(self._measure(server, SWEEP_SECONDS, 0)["value"], 2)
         note(f"{self.name}, sweep: {peer} {settings}: {value}")
         return {"settings": settings, "value": value}
 
     def _warm_up(self, server: Running) -> None:
-        wait_until_idle(server)
         top_answers(server, self.images[: max(4, self.row.connections)], self.row.connections)
         wait_until_idle(server)
 
-    def _measure(self, server: Running, seconds: int) -> dict[str, float]:
+    def _measure(self, server: Running, seconds: int, seed: int) -> dict[str, float]:
         if self.row.measure == "slo":
             capacity = closed_loop(server, self.images, self.row.connections, 1).good_per_s
             wait_until_idle(server)
-            return {"value": highest_rate(server, self.data / self.row.images, 0.7 * capacity, seconds)}
+            return {"value": highest_rate(server, self.data / self.row.images, 0.7 * capacity, seconds, seed)}
         result = closed_loop(server, self.images, self.row.connections, seconds)
         value = result.median_ms if self.row.measure == "latency" else result.good_per_s
         return {"value": value, "errors": result.errors}

@@ -42,10 +42,11 @@ def closed_loop(server: Running, images: Sequence[bytes], connections: int, seco
     return ClosedLoop(good / result["seconds"], result["median_ms"], result["bad_statuses"] + result["socket_errors"])
 
 
-def highest_rate(server: Running, images: Path, first_guess: float, seconds: int) -> float:
+def highest_rate(server: Running, images: Path, first_guess: float, seconds: int, seed: int) -> float:
     """The highest Poisson rate that `convserve load` finds within the latency bound, or 0."""
     search = ["--slo", SLO, "--rate", str(first_guess), "--trials", str(SLO_TRIALS), "--duration", str(seconds)]
     command = ["load", server.url, "--images", str(images), "--protocol", server.protocol, "--json", *search]
+    command += ["--seed", str(seed)]
     # It exits with 3 when no rate passes, which is a result here.
     done = subprocess.run([sys.executable, "-m", "convserve", *command], capture_output=True, check=False)
     if not done.stdout:

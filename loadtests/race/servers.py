@@ -82,6 +82,7 @@ def running(entrant: Entrant, peers_venv: Path, image: bytes) -> Iterator[Runnin
                     raise RuntimeError(f"{entrant.server} did not start:\n{Path(log.name).read_text()}")
                 time.sleep(0.02)
             server.ready_s = time.perf_counter() - started
+            wait_until_idle(server)
             yield server
         finally:
             _stop(process)

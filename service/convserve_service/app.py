@@ -11,10 +11,12 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.types import ASGIApp
 
 from convserve.errors import ConvserveError
 from convserve_service import schemas
-from convserve_service.errors import STATUSES, RequestError
+from convserve_service.errors import STATUSES, InternalError, RequestError
 from convserve_service.middleware import Observe, RequireKey
 from convserve_service.predictions import TEMPLATES, PredictionRoutes
 from convserve_service.responses import error_response
@@ -23,6 +25,7 @@ from convserve_service.service import Service
 from convserve_service.settings import Settings
 
 PathName = str | os.PathLike[str]
+_HANDLED = (ConvserveError, HTTPException, RequestValidationError, Exception)
 
 
 def create_app(models: PathName | Iterable[PathName] = (), **options: Any) -> FastAPI:
@@ -34,10 +37,20 @@ def create_app(models: PathName | Iterable[PathName] = (), **options: Any) -> Fa
     paths = [Path(models)] if isinstance(models, str | os.PathLike) else [Path(model) for model in models]
     service = Service(paths, Settings.checked(**options | {"workers": 1}))
     service.warm_up()
-    return build_app(service)
+    app = _routes(service)
+    app.user_middleware = _middleware(service)  # inside FastAPI, so that what a user adds goes around it
+    return app
 
 
-def build_app(service: Service) -> FastAPI:
+def build_served_app(service: Service) -> ASGIApp:
+    """The same for `convserve serve`, where predictions need not pass through FastAPI's own outer layers."""
+    app: ASGIApp = _routes(service)
+    for layer, arguments, options in reversed(_middleware(service)):
+        app = layer(app, *arguments, **options)
+    return app
+
+
+def _routes(service: Service) -> FastAPI:
     settings = service.settings
     app = FastAPI(
         title="convserve",
@@ -46,7 +59,7 @@ def build_app(service: Service) -> FastAPI:
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False},  # the server sends nothing anywhere
-        exception_handlers=dict.fromkeys((ConvserveError, HTTPException, RequestValidationError), _answer_error),
+        exception_handlers=dict.fromkeys(_HANDLED, _answer_error),
     )
     # RequireKey does the checking; this only tells the OpenAPI document.
     keyed: dict[str, Any] = {"dependencies": [Depends(HTTPBearer(auto_error=False))]} if settings.api_key else {}
@@ -58,18 +71,21 @@ def build_app(service: Service) -> FastAPI:
     _drop_422(app)
     for route in app.routes:
         service.metrics.add_route(route.path)  # type: ignore[attr-defined]
+    return app
 
-    # Innermost first. Middleware that a user adds later goes around all of these.
-    app.add_middleware(PredictionRoutes, service)
-    if settings.api_key:
-        open_paths = {"/healthz", "/readyz", *["/metrics"] * settings.public_metrics}
-        app.add_middleware(RequireKey, settings.api_key.get_secret_value(), open_paths)
+
+def _middleware(service: Service) -> list[Middleware]:
+    """Outermost first."""
+    settings = service.settings
+    layers = [Middleware(Observe, service)]
     if settings.cors_origins:
         origins = [origin.strip().rstrip("/") for origin in settings.cors_origins.split(",")]
-        exposed = ["Retry-After", "X-Request-ID"]
-        app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
-    app.add_middleware(Observe, service)
-    return app
+        shown = ["Retry-After", "X-Request-ID"]
+        layers += [Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=shown)]
+    if settings.api_key:
+        open_paths = {"/healthz", "/readyz", *["/metrics"] * settings.public_metrics}
+        layers += [Middleware(RequireKey, settings.api_key.get_secret_value(), open_paths)]
+    return [*layers, Middleware(PredictionRoutes, service)]
 
 
 def _drop_422(app: FastAPI) -> None:
@@ -100,6 +116,7 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         response = error_response(RequestError(code, f"{error.detail}; /docs lists the routes"))
         response.headers.update(error.headers or {})
         return response
-    assert isinstance(error, RequestValidationError)
-    fault = error.errors()[0]
-    return error_response(RequestError("bad_request", f"{fault['loc'][-1]}: {fault['msg']}"))
+    if isinstance(error, RequestValidationError):
+        fault = error.errors()[0]
+        return error_response(RequestError("bad_request", f"{fault['loc'][-1]}: {fault['msg']}"))
+    return error_response(InternalError())

@@ -23,7 +23,6 @@ from convserve_service.waiting import Queue, Ticket
 # With one core to a process, a thread only adds hand-overs. So small JPEGs for a light model are done on the event
 # loop itself, in batches that hold it up for no longer than this.
 ON_LOOP_WORK_S = 0.004
-TINY_PIXELS, TINY_BYTES = 128 * 128, 16_384
 
 SMOOTHING = 0.2  # the newest batch's weight in the running cost of an image
 EXPIRY_CHECKS = 20  # in each queue time-out
@@ -54,17 +53,17 @@ class Batcher:
 
     def submit(self, model: Model, images: list[bytes], top_k: int) -> Ticket:
         """Queue encoded images. Raises OverloadedError if they would wait too long."""
-        tiny = self._lane_count == 1 and model.classifier.is_light and len(images) == 1 and _is_tiny(images[0])
+        tiny = self._lane_count == 1 and model.classifier.is_light and len(images) == 1 and jpeg.is_tiny(images[0])
         ticket = Ticket(model, images, top_k, tiny)
         self.queue.add(ticket)
-        self._dispatch_soon()
+        if not self._dispatch_due:
+            self._dispatch_soon()
         return ticket
 
     def _dispatch_soon(self) -> None:
         """Not at once: the requests that arrived with this one can then join its batch."""
-        if not self._dispatch_due:
-            self._dispatch_due = True
-            asyncio.get_running_loop().call_soon(self._dispatch)
+        self._dispatch_due = True
+        asyncio.get_running_loop().call_soon(self._dispatch)
 
     def _dispatch(self) -> None:
         self._dispatch_due = False
@@ -154,8 +153,3 @@ class Batcher:
         self._next_expiry = 0
         self.queue.expire()
         self._expire_later()
-
-
-def _is_tiny(image: bytes) -> bool:
-    header = jpeg.plain_header(image) if len(image) <= TINY_BYTES else None
-    return header is not None and header.width * header.height <= TINY_PIXELS

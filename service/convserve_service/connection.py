@@ -1,4 +1,4 @@
-"""uvicorn's HTTP connection, with limits on the size of headers and on the time to send them."""
+"""uvicorn's HTTP connection, with limits on the size of a request's headers and on the time to send a request."""
 
 import asyncio
 from typing import Any
@@ -8,32 +8,40 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from convserve_service.errors import RequestError
 from convserve_service.responses import error_response
+from convserve_service.settings import Settings, flag
 
 MAX_HEADER_BYTES = 65_536
 _TOO_LARGE = ("headers_too_large", f"the headers are over the limit of {MAX_HEADER_BYTES} bytes")
 
 
 class Connection(HttpToolsProtocol):
-    header_timeout_s: float  # set on a subclass, because uvicorn makes the instances
+    """A timer runs only while a request is incomplete, so one that arrives in a single piece pays for none."""
+
+    settings: Settings  # set on a subclass, because uvicorn makes the instances
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.closed = asyncio.Event()
-        self._header_bytes: int | None = 0  # None while a body is being read
-        self._header_timer: asyncio.TimerHandle | None = None
+        self._active = True
+        self._in_body = False
+        self._header_bytes = 0
+        self._timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._start_header_timer()
+        self._joining = _JoiningTransport(transport)
+        self._start_timer()
+        self._close_if_idle()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_header_timer()
+        self._idle_check.cancel()
+        self._stop_timer()
         self.closed.set()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._unset_keepalive_if_required()
-        if self._header_bytes is not None:
+        self._active = True
+        if not self._in_body:
             self._header_bytes += len(data)
         try:
             self.parser.feed_data(data)
@@ -41,26 +49,43 @@ class Connection(HttpToolsProtocol):
             self._decline_upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError:
             self._refuse("bad_request", "this is not a valid HTTP/1.1 request")
-        else:
-            if not self._header_bytes:  # the headers ended in this piece
-                return
-            if self._header_bytes > MAX_HEADER_BYTES:
-                self._refuse(*_TOO_LARGE)
-            elif self._header_timer is None:
-                self._start_header_timer()
+        if self._header_bytes > MAX_HEADER_BYTES:
+            self._refuse(*_TOO_LARGE)
+        elif (self._in_body or self._header_bytes) and not self._timer:
+            self._start_timer()
 
     def on_headers_complete(self) -> None:
-        received, self._header_bytes = self._header_bytes or 0, None  # may include the start of the body
-        self._stop_header_timer()
+        received, self._header_bytes = self._header_bytes, 0  # may include the start of the body
+        self._in_body = True
+        if self._timer:
+            self._stop_timer()
         if received > MAX_HEADER_BYTES and len(self._head(self.headers)) > MAX_HEADER_BYTES:
             self._refuse(*_TOO_LARGE)
         elif not self.parser.should_upgrade():
             super().on_headers_complete()
+            if self.scope["method"] == "POST":
+                self.cycle.transport = self._joining  # type: ignore[assignment]
 
     def on_message_complete(self) -> None:
-        self._header_bytes = 0
+        self._in_body = False
+        if self._timer:
+            self._stop_timer()
         if not self.parser.should_upgrade():
             super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        self._active = True
+        if self.pipeline:
+            super().on_response_complete()
+        else:  # all that uvicorn would do, but for setting a keep-alive timer after every request
+            self.flow.resume_reading()
+
+    def _close_if_idle(self) -> None:
+        """Close the connection once it has gone a whole keep-alive period without a request."""
+        self._idle_check: asyncio.TimerHandle = self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
+        if not (self._active or self._timer) and (self.cycle is None or self.cycle.response_complete):
+            self.transport.close()
+        self._active = False
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's HTTP client and `curl --http2` offer an upgrade with each request, and the parser then skips the
@@ -68,35 +93,56 @@ class Connection(HttpToolsProtocol):
         """
         kept = [header for header in self.headers if header[0] != b"upgrade"]
         if len(kept) == len(self.headers):  # CONNECT
-            return self._refuse("method_not_allowed", "this server is not a proxy")
-        head = self._head(kept)
-        self.parser = httptools.HttpRequestParser(self)
-        self.data_received(head + rest)
+            self._refuse("method_not_allowed", "this server is not a proxy")
+        else:
+            head = self._head(kept)
+            self.parser = httptools.HttpRequestParser(self)
+            self.data_received(head + rest)
 
     def _head(self, headers: list[tuple[bytes, bytes]]) -> bytes:
-        start = b"%s %s HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
-        return start + _header_lines(headers) + b"\r\n"
+        return b"%s %s HTTP/1.1\r\n%s\r\n" % (self.parser.get_method(), self.url, _header_lines(headers))
 
-    def _start_header_timer(self) -> None:
-        self._header_timer = self.loop.call_later(self.header_timeout_s, self._time_out)
+    def _start_timer(self) -> None:
+        part, setting = ("body", "body_timeout_s") if self._in_body else ("headers", "header_timeout_s")
+        self._timer = self.loop.call_later(getattr(self.settings, setting), self._time_out, part, setting)
 
-    def _stop_header_timer(self) -> None:
-        if self._header_timer:
-            self._header_timer.cancel()
-            self._header_timer = None
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
 
-    def _time_out(self) -> None:
-        if self._header_bytes:  # a client that has sent nothing expects nothing
-            seconds = self.header_timeout_s
-            self._refuse("request_timeout", f"the headers did not arrive within {seconds:g} s (--header-timeout-s)")
+    def _time_out(self, part: str, setting: str) -> None:
+        if self._in_body or self._header_bytes:  # a client that has sent nothing expects nothing
+            seconds = getattr(self.settings, setting)
+            self._refuse("request_timeout", f"the {part} did not arrive within {seconds:g} s ({flag(setting)})")
         self.transport.close()
 
     def _refuse(self, code: str, message: str) -> None:
-        if not self.transport.is_closing():
+        if self.transport.is_closing():
+            return
+        this_request = self.cycle if self.cycle and self.cycle.scope is self.scope else None
+        if not (this_request and this_request.response_started):
             response = error_response(RequestError(code, message))
             headers = _header_lines([*response.raw_headers, (b"connection", b"close")])
             self.transport.write(STATUS_LINE[response.status_code] + headers + b"\r\n" + response.body)
-            self.transport.close()
+        self.transport.close()
+
+
+class _JoiningTransport:
+    """Sends a 200's headers together with its body. uvicorn writes them apart, which costs a system call here and
+    a wake-up in the client: a tenth of all the time that a light model's request takes.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._write, self.close, self.is_closing = transport.write, transport.close, transport.is_closing
+        self._held = b""
+
+    def write(self, data: bytes) -> None:
+        if not self._held and data.startswith(STATUS_LINE[200]):
+            self._held = data
+        else:
+            self._write(self._held + data)
+            self._held = b""
 
 
 def _header_lines(headers: list[tuple[bytes, bytes]]) -> bytes:

@@ -4,6 +4,7 @@ import hmac
 import logging
 import random
 import re
+from collections.abc import Awaitable
 from time import perf_counter
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -34,25 +35,24 @@ class Observe:
         if request_id is None or not _REQUEST_ID.fullmatch(request_id):
             request_id = b"%016x" % random.getrandbits(64)
 
-        async def send_with_id(message: Message) -> None:
+        def send_with_id(message: Message) -> Awaitable[None]:
             nonlocal status
             if "status" in message:
                 status = message["status"]
                 message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id)]
-            await send(message)
+            return send(message)
 
         try:
             await self._app(scope, receive, send_with_id)
         except Exception as error:
-            if status != CLIENT_GONE:  # too late for another answer
-                raise
             crash = error
-            await error_response(InternalError())(scope, receive, send_with_id)
+            if status == CLIENT_GONE:  # nothing has been sent yet
+                await error_response(InternalError())(scope, receive, send_with_id)
         finally:
             seconds = perf_counter() - started
             route = scope.get(ROUTE_KEY) or getattr(scope.get("route"), "path", OTHER)
             (self._routes.get(route) or self._routes[OTHER]).observe(status, seconds)
-            if status == 500 or self._log_all:
+            if crash or status == 500 or self._log_all:
                 fields = {
                     "request_id": request_id.decode(),
                     "method": scope["method"],
@@ -60,7 +60,7 @@ class Observe:
                     "status": status,
                     "seconds": round(seconds, 6),
                 }
-                level = logging.ERROR if status == 500 else logging.INFO
+                level = logging.ERROR if crash or status == 500 else logging.INFO
                 logger.log(level, "request", extra={"fields": fields}, exc_info=crash)
 
 

@@ -13,7 +13,7 @@ from types import FrameType
 import uvicorn
 
 from convserve.classifier import BUNDLED_MODEL
-from convserve_service.app import build_app
+from convserve_service.app import build_served_app
 from convserve_service.connection import Connection
 from convserve_service.logs import log_as_json
 from convserve_service.memory import keep_freed_memory
@@ -34,7 +34,9 @@ class HttpServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        gc.freeze()  # the collector need not walk the libraries' objects again and again
+        # The collector need not walk the libraries' objects, nor those of requests that are about to end.
+        gc.freeze()
+        gc.set_threshold(20_000)
         self._on_ready()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -82,12 +84,12 @@ def _bound_socket(settings: Settings) -> Iterator[socket.socket]:
 def _uvicorn_config(service: Service) -> uvicorn.Config:
     settings = service.settings
 
-    class TimedConnection(Connection):
-        header_timeout_s = settings.header_timeout_s
+    class LimitedConnection(Connection):
+        settings = service.settings
 
     config = uvicorn.Config(
-        build_app(service),
-        http=TimedConnection,
+        build_served_app(service),
+        http=LimitedConnection,
         ws="none",
         lifespan="off",
         backlog=BACKLOG,

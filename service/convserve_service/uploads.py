@@ -1,6 +1,5 @@
 """From a request's body to encoded images. The body's content decides its form, whatever the content type says."""
 
-import asyncio
 import re
 
 import orjson
@@ -32,23 +31,17 @@ def check_length(length: int, settings: Settings) -> None:
 
 
 async def read_body(receive: Receive, settings: Settings, lease: Lease) -> bytes:
-    """The whole body, within the limits on its size and on the time to send it. `lease` grows as it arrives."""
+    """The whole body, within the limit on its size. `lease` grows as it arrives."""
     chunks, length, more = [], 0, True
-    try:
-        async with asyncio.timeout(settings.body_timeout_s):
-            while more:
-                message = await receive()
-                if message["type"] == "http.disconnect":
-                    raise RequestError("client_gone", "the client left before it had sent the whole body")
-                chunks.append(message.get("body", b""))
-                length, more = length + len(chunks[-1]), message.get("more_body", False)
-                check_length(length, settings)
-                if length > SMALL_BODY:
-                    lease.grow_to(length)
-    except TimeoutError:
-        raise RequestError(
-            "request_timeout", f"the body did not arrive within {settings.body_timeout_s:g} s (--body-timeout-s)"
-        ) from None
+    while more:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise RequestError("client_gone", "the connection closed before the whole body had come")
+        chunks.append(message.get("body", b""))
+        length, more = length + len(chunks[-1]), message.get("more_body", False)
+        check_length(length, settings)
+        if length > SMALL_BODY:
+            lease.grow_to(length)
     return b"".join(chunks)
 
 
