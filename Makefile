@@ -42,7 +42,7 @@ $(VENV)/.serve: pyproject.toml constraints.txt | $(BIN)/pip
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) --editable '.[train,dev]'
+	$(INSTALL) --editable '.[dev]'
 	touch $@ $(VENV)/.serve
 
 $(PEERS)/.installed: loadtests/race/peers/requirements.txt

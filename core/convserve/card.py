@@ -41,6 +41,7 @@ class Accuracy(BaseModel):
     top1: float
     images: int
     data: str
+    confidence: float | None = Field(default=None, description="Mean probability of the top class; drift's reference.")
 
 
 class Trial(BaseModel):

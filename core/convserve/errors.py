@@ -31,6 +31,16 @@ class ModelError(ConvserveError):
     code = "model_error"
 
 
+class UnavailableViewError(ModelError):
+    """The model is sound, but has nothing to show of this kind."""
+
+    code = "view_unavailable"
+
+
+class UnknownLayerError(ConvserveError):
+    code = "layer_not_found"
+
+
 class DeviceError(ConvserveError):
     """The device that was asked for cannot be had."""
 

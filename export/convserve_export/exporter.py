@@ -19,7 +19,7 @@ from convserve.classifier import Classifier
 from convserve.errors import ModelError
 from convserve.files import replacing
 from convserve.images import Pixels
-from convserve_export.model_file import save_model
+from convserve.model_file import save_model
 from convserve_export.source import Normalise, Source
 
 CHECKED_BATCH_SIZES = (1, 3, 8)  # none is the size that is traced

@@ -66,8 +66,11 @@ def _check_machine(data: Path) -> None:
 
 
 def _hardware() -> str:
-    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{name[1] if name else platform.machine()}, {cpu_budget()} cores"
+    """Cloud machines of several generations share one name, so the instructions that matter here are part of it."""
+    about = Path("/proc/cpuinfo").read_text()
+    name = re.search(r"model name\s*: (.*)", about)
+    best = [flag for flag in ("amx_int8", "avx512_vnni", "avx_vnni", "avx2", "asimddp") if flag in about.split()][:1]
+    return ", ".join([name[1] if name else platform.machine(), *best, f"{cpu_budget()} cores"])
 
 
 def _versions() -> dict[str, object]:

@@ -24,7 +24,7 @@ TIMM_NAMES = {
 # name -> (network, first stage of a cascade: a resolution, another network, or none)
 OPTIMISED: dict[str, tuple[str, str | None]] = {
     "resnet18-int8": ("resnet18", None),
-    "resnet18-fast": ("resnet18", "160"),
+    "resnet18-fast": ("resnet18", "176"),
     "resnet50-fast": ("resnet50", "mobilenetv3"),
 }
 

@@ -23,6 +23,7 @@ from convserve_service.responses import error_response
 from convserve_service.routes import add_model_routes, add_operations_routes, add_probes
 from convserve_service.service import Service
 from convserve_service.settings import Settings
+from convserve_service.view_routes import add_view_routes
 
 PathName = str | os.PathLike[str]
 _HANDLED = (ConvserveError, HTTPException, RequestValidationError, Exception)
@@ -66,6 +67,7 @@ def _routes(service: Service) -> FastAPI:
     for (named, many), template in TEMPLATES.items():
         app.add_api_route(template, _described_only, methods=["POST"], **schemas.prediction_route(named, many), **keyed)
     add_model_routes(app, service, keyed)
+    add_view_routes(app, service, keyed)
     add_operations_routes(app, service, keyed)
     add_probes(app, service)
     _drop_422(app)

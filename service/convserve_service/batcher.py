@@ -12,7 +12,7 @@ from convserve import jpeg
 from convserve.classifier import BATCH_WORK_S
 from convserve_service.budget import Budget
 from convserve_service.errors import InternalError
-from convserve_service.lane import BatchResult, Lanes
+from convserve_service.lane import BatchResult, Lanes, View
 from convserve_service.ledger import Ledger
 from convserve_service.memory import release_freed_memory
 from convserve_service.metrics import Metrics
@@ -51,10 +51,10 @@ class Batcher:
         """Lanes, in all workers, whose batch has outlasted the run time-out."""
         return self._ledger.total(self._stuck_cell)
 
-    def submit(self, model: Model, images: list[bytes], top_k: int) -> Ticket:
+    def submit(self, model: Model, images: list[bytes], top_k: int, view: View | None = None) -> Ticket:
         """Queue encoded images. Raises OverloadedError if they would wait too long."""
-        tiny = self._lane_count == 1 and model.classifier.is_light and len(images) == 1 and jpeg.is_tiny(images[0])
-        ticket = Ticket(model, images, top_k, tiny)
+        light = self._lane_count == 1 and model.classifier.is_light and view is None
+        ticket = Ticket(model, images, top_k, light and len(images) == 1 and jpeg.is_tiny(images[0]), view)
         self.queue.add(ticket)
         if not self._dispatch_due:
             self._dispatch_soon()
@@ -94,7 +94,7 @@ class Batcher:
         images = [ticket.images[position] for ticket, position in batch]
         top_k = max([ticket.top_k for ticket, _ in batch])
         try:
-            return self._lanes.process(first.model.classifier, images, top_k, first.tiny)
+            return self._lanes.process(first.model.classifier, images, top_k, first.tiny, first.view)
         except BaseException:  # the resizer's panics are not Exceptions; no fault may cost us a lane or an answer
             logger.exception("a batch failed unexpectedly")
             return BatchResult([InternalError() for _ in batch])
@@ -136,6 +136,8 @@ class Batcher:
         if result.inferred:
             metrics.inference.observe(result.inference_s, result.inferred)
             metrics.batch_size.observe(result.inferred)
+        if batch[0][0].view:  # it says nothing about what a prediction costs
+            return
         cost_s = (perf_counter() - started) / len(batch)
         # One huge picture must not pass for overload, so a single batch can only move the estimate so far.
         known_s = self._cost_s[model]

@@ -2,10 +2,12 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
 
 import numpy as np
+from pydantic import BaseModel
 
 from convserve.classifier import Classifier, Prediction
 from convserve.errors import ConvserveError, ModelError
@@ -15,7 +17,8 @@ from convserve_service.budget import Budget, Lease
 from convserve_service.errors import InternalError
 from convserve_service.settings import Settings
 
-Outcome = list[Prediction] | ConvserveError
+View = Callable[[Pixels], BaseModel]  # work on one image's pixels that takes the place of a plain prediction
+Outcome = list[Prediction] | BaseModel | ConvserveError
 
 logger = logging.getLogger("convserve")
 
@@ -37,7 +40,9 @@ class Lanes:
         self._all_cores = threading.Lock()
         self.lone_batch = False  # kept up to date by the batcher: one batch is under way, and none is waiting
 
-    def process(self, classifier: Classifier, images: list[bytes], top_k: int, tiny: bool) -> BatchResult:
+    def process(
+        self, classifier: Classifier, images: list[bytes], top_k: int, tiny: bool, view: View | None = None
+    ) -> BatchResult:
         """Whatever goes wrong with an image becomes that image's outcome. `tiny` ones need no memory budget."""
         result = BatchResult([[]] * len(images))
         decoded: dict[int, Pixels] = {}
@@ -54,7 +59,13 @@ class Lanes:
                 result.outcomes[position] = _as_outcome(error)
             mark, started = perf_counter(), mark
             result.decode_s.append(mark - started)
-        if decoded:
+        if view:
+            for position, pixels in decoded.items():
+                try:
+                    result.outcomes[position] = view(pixels)
+                except Exception as error:
+                    result.outcomes[position] = _as_outcome(error)
+        elif decoded:
             for position, outcome in zip(decoded, self._infer(classifier, list(decoded.values()), top_k), strict=True):
                 result.outcomes[position] = outcome
             result.inference_s, result.inferred = perf_counter() - mark, len(decoded)

@@ -9,8 +9,9 @@ from time import perf_counter
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from convserve_service.errors import CLIENT_GONE, InternalError, RequestError
+from convserve_service.errors import CLIENT_GONE, HEADERS, InternalError, RequestError
 from convserve_service.metrics import OTHER
+from convserve_service.page import page_response
 from convserve_service.predictions import ROUTE_KEY, route_path
 from convserve_service.responses import error_response
 from convserve_service.service import Service
@@ -73,5 +74,7 @@ class RequireKey:
             scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
             if not (hmac.compare_digest(key.strip(), self._key) and scheme.lower() == b"bearer"):
                 error = RequestError("unauthorized", "this server needs its key: send 'Authorization: Bearer KEY'")
-                return await error_response(error)(scope, receive, send)
+                # A browser cannot send the key when it opens the page, so the refusal is the page, which asks for it.
+                response = page_response(401, HEADERS[401]) if route_path(scope) == "/" else error_response(error)
+                return await response(scope, receive, send)
         await self._app(scope, receive, send)

@@ -1,25 +1,15 @@
-"""The routes beside prediction: model cards and reports, probes, metrics and the page."""
+"""The routes beside prediction: model cards, probes, metrics and the page."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import FastAPI, Query, Response
-from fastapi.responses import HTMLResponse
+from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from convserve.report import LayerReport
 from convserve_service.errors import RequestError
-from convserve_service.memory import release_freed_memory
+from convserve_service.page import SAMPLES, page_response
 from convserve_service.schemas import ModelDescription, ModelList, Status, errors
 from convserve_service.service import Service
 from convserve_service.store import Model
-
-PAGE = Path(__file__).with_name("page.html")
-InputSize = Annotated[
-    str | None, Query(alias="input", max_length=40, description="Answer for another input size, such as 3x64x64.")
-]
 
 # Every handler is async: a plain def would wait for a shared thread pool, and probes must never wait.
 
@@ -27,7 +17,6 @@ InputSize = Annotated[
 def add_model_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
     store = service.store
     options = {"tags": ["models"], **options}
-    reporter = ThreadPoolExecutor(1, "report")  # one at a time, as each reads a whole model into memory
 
     @app.get("/models", **options)
     async def list_models() -> ModelList:
@@ -39,25 +28,17 @@ def add_model_routes(app: FastAPI, service: Service, options: dict[str, Any]) ->
         """Labels, preprocessing, provenance and measured accuracy."""
         return _describe(store.get(name))
 
-    @app.get("/models/{name}/report", responses=errors(400, 404, 409, 500), **options)
-    async def layer_report(name: str, size: InputSize = None) -> LayerReport:
-        """Each layer's shape, parameters, MACs and FLOPs, for one image."""
-        model = store.get(name)
-        try:
-            return await asyncio.get_running_loop().run_in_executor(reporter, model.layer_report, size)
-        finally:
-            release_freed_memory()
-
-    @app.get("/report", responses=errors(400, 409, 500), **options)
-    async def default_layer_report(size: InputSize = None) -> LayerReport:
-        """The layer report of the default model."""
-        return await layer_report(store.default.name, size)
-
 
 def add_operations_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
-    @app.get("/", response_class=HTMLResponse, include_in_schema=False)
-    async def page() -> bytes:
-        return PAGE.read_bytes()
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return page_response()
+
+    @app.get("/samples/{file}", include_in_schema=False)
+    async def sample(file: str) -> Response:
+        if file not in SAMPLES:
+            raise RequestError("not_found", f"the samples are: {', '.join(sorted(SAMPLES))}")
+        return Response(SAMPLES[file].read_bytes(), media_type="image/jpeg")
 
     text = {200: {"content": {"text/plain": {"schema": {"type": "string"}}}}}
     options = {"responses": text, **({} if service.settings.public_metrics else options)}

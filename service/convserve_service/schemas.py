@@ -55,25 +55,29 @@ def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
     }
 
 
-def prediction_route(named: bool, many: bool) -> dict[str, Any]:
-    """The arguments of `add_api_route` that describe one of the routes in `predictions.py`."""
+def upload_body(many: bool) -> dict[str, Any]:
+    """The `requestBody` of a route that takes images."""
     file = {"type": "string", "format": "binary"}
-    base64 = {"type": "string", "contentEncoding": "base64"}
     key = "images" if many else "image"
 
-    def body(image: dict[str, str]) -> dict[str, Any]:
+    def holding(image: dict[str, str]) -> dict[str, Any]:
         value = {"type": "array", "items": image, "minItems": 1} if many else image
         return {"schema": {"type": "object", "properties": {key: value}, "required": [key]}}
 
+    content = {
+        "multipart/form-data": holding(file),
+        "application/json": holding({"type": "string", "contentEncoding": "base64"}),
+        "application/octet-stream": {"schema": file},
+    }
+    return {"required": True, "content": content}
+
+
+def prediction_route(named: bool, many: bool) -> dict[str, Any]:
+    """The arguments of `add_api_route` that describe one of the routes in `predictions.py`."""
     top_k = {"type": "integer", "minimum": 1, "default": DEFAULT_TOP_K}
     parameters: list[dict[str, Any]] = [{"name": "top_k", "in": "query", "schema": top_k}]
     if named:
         parameters.insert(0, {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}})
-    content = {
-        "multipart/form-data": body(file),
-        "application/json": body(base64),
-        "application/octet-stream": {"schema": file},
-    }
     return {
         "operation_id": f"predict{'_batch' if many else ''}{'' if named else '_default'}",
         "summary": f"Classify {'many images' if many else 'one image'}{'' if named else ' with the default model'}",
@@ -82,5 +86,5 @@ def prediction_route(named: bool, many: bool) -> dict[str, Any]:
         "tags": ["predict"],
         "response_model": BatchAnswer if many else Answer,
         "responses": errors(400, *[404] * named, 408, 413, *[415] * (not many), 500, 503),
-        "openapi_extra": {"parameters": parameters, "requestBody": {"required": True, "content": content}},
+        "openapi_extra": {"parameters": parameters, "requestBody": upload_body(many)},
     }

@@ -11,6 +11,7 @@ from convserve_service.memory import release_freed_memory
 from convserve_service.metrics import Metrics
 from convserve_service.settings import Settings, SettingsError
 from convserve_service.store import Store
+from convserve_service.turns import Turns
 
 
 class Service:
@@ -32,6 +33,7 @@ class Service:
         self.uploads = Budget(self.ledger, settings.upload_budget_mb, "upload_budget_mb")
         decoding = Budget(self.ledger, settings.decode_budget_mb, "decode_budget_mb")
         self.batcher = Batcher(settings, self.lanes, self.ledger, self.metrics, decoding)
+        self.turns = Turns(self.store, settings.queue_timeout_s)
         self.metrics.add_gauge("queue_depth", "Images waiting for a lane.", self.batcher.queue.depth)
         self.metrics.add_gauge("lanes", "Batches that can run at once.", lambda: self.lanes * self.workers)
         self.metrics.add_gauge("upload_bytes", "Request bodies in flight.", lambda: self.uploads.used)

@@ -1,39 +1,62 @@
 """The models that a server offers, by name."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from convserve.classifier import BUNDLED_MODEL, Classifier
-from convserve.errors import ModelError
+from convserve.errors import ModelError, UnavailableViewError
 from convserve.report import LayerReport, layer_report
 from convserve.terminal import printable
 from convserve_service.errors import RequestError
 from convserve_service.settings import Settings
 
+if TYPE_CHECKING:  # it brings in onnx, which a server loads only when asked
+    from convserve.inside.inspector import Inspector
 
-@dataclass(eq=False)
+
 class Model:
-    name: str
-    classifier: Classifier
-    version: str = "1"
-    _report: LayerReport | None = None
+    def __init__(self, name: str, classifier: Classifier) -> None:
+        self.name, self.version, self.classifier = name, "1", classifier
+        self.known_report: LayerReport | None = None  # at the model's own input size, once it has been asked for
+        self._inspector: Inspector | None = None
+        self._inspecting = threading.Lock()
 
     def layer_report(self, input_shape: str | None) -> LayerReport:
-        """Blocks while it reads the file. The report at the model's own input size is kept."""
-        if input_shape is None and self._report:
-            return self._report
+        """Blocks while it reads the file."""
+        self._check_file()
+        if input_shape is None:
+            self.known_report = layer_report(self.classifier.path)
+            return self.known_report
+        try:
+            return layer_report(self.classifier.path, input_shape)
+        except UnavailableViewError:
+            raise
+        except ModelError as error:
+            raise RequestError("bad_request", str(error)) from None
+
+    @contextlib.contextmanager
+    def inspecting(self) -> Iterator["Inspector"]:
+        """The model's inspector, for this thread alone. It is opened on first use."""
+        from convserve.inside.inspector import Inspector
+
+        with self._inspecting:
+            inspector = self._inspector
+            if inspector is None:
+                self._check_file()
+                inspector = self._inspector = Inspector(self.classifier)
+            yield inspector
+
+    def close_inspector(self) -> None:
+        self._inspector = None
+
+    def _check_file(self) -> None:
         if not self.classifier.file_is_unchanged():
             raise RequestError(
                 "model_file_changed", f"the file of model {self.name!r} changed after it was loaded; restart the server"
             )
-        if input_shape is None:
-            self._report = layer_report(self.classifier.path)
-            return self._report
-        try:
-            return layer_report(self.classifier.path, input_shape)
-        except ModelError as error:
-            raise RequestError("bad_request", str(error)) from None
 
 
 class Store:

@@ -6,7 +6,7 @@ from time import perf_counter
 
 from convserve.errors import ConvserveError
 from convserve_service.errors import OverloadedError
-from convserve_service.lane import Outcome
+from convserve_service.lane import Outcome, View
 from convserve_service.ledger import Ledger
 from convserve_service.settings import Settings
 from convserve_service.store import Model
@@ -18,10 +18,10 @@ OVERLOAD_ENDS_AFTER_S = 1.0  # without a refusal
 class Ticket:
     """One request's images. `answer` gives an outcome for each, in order; cancel it to drop the work."""
 
-    __slots__ = ("answer", "arrived", "images", "left", "model", "outcomes", "taken", "tiny", "top_k")
+    __slots__ = ("answer", "arrived", "images", "left", "model", "outcomes", "taken", "tiny", "top_k", "view")
 
-    def __init__(self, model: Model, images: list[bytes], top_k: int, tiny: bool) -> None:
-        self.model, self.images, self.top_k = model, images, top_k
+    def __init__(self, model: Model, images: list[bytes], top_k: int, tiny: bool, view: View | None = None) -> None:
+        self.model, self.images, self.top_k, self.view = model, images, top_k, view
         self.tiny = tiny  # so little work that handing it to a thread would cost more than doing it
         self.answer: asyncio.Future[list[Outcome]] = asyncio.get_running_loop().create_future()
         self.outcomes: list[Outcome] = [[]] * len(images)
@@ -83,10 +83,14 @@ class Queue:
 
     def take(self, most: int) -> list[tuple[Ticket, int]]:
         """Up to `most` images that can share a batch with the first: each one's ticket, and its place there."""
-        tickets, taken = self._tickets, []
-        model, tiny = tickets[0].model, tickets[0].tiny
-        while tickets and len(taken) < most and tickets[0].model is model and tickets[0].tiny == tiny:
-            ticket = tickets.popleft()
+        tickets = self._tickets
+        taken: list[tuple[Ticket, int]] = []
+        first = tickets[0]
+        while tickets and len(taken) < most:
+            ticket = tickets[0]
+            if ticket.model is not first.model or ticket.tiny != first.tiny or ticket.view is not first.view:
+                break
+            tickets.popleft()
             taken.append((ticket, ticket.taken))
             ticket.taken += 1
             if ticket.taken < len(ticket.images):

@@ -58,7 +58,7 @@ def test_every_documented_answer_fits_the_openapi_document(server):
                     jsonschema.validate(content, schema["schema"] | {"components": document["components"]})
                     checked.add((template, reply.status))
             assert "422" not in operation["responses"], "the service never answers so"
-    assert len({template for template, status in checked if status == 200}) == 11
+    assert len({template for template, status in checked if status == 200}) == 14
 
 
 def test_metrics_count_each_request_once_whichever_process_took_it(server):

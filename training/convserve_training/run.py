@@ -17,7 +17,7 @@ from convserve.files import replacing
 from convserve.session import Device
 from convserve.terminal import note
 from convserve_export.exporter import export
-from convserve_export.model_file import save_model
+from convserve.model_file import save_model
 from convserve_export.timm_models import create_pretrained, published_config, resize_rule
 from convserve_training import checkpoint, data
 from convserve_training.architectures import DEFAULT_BACKBONE, SMALL, small_cnn

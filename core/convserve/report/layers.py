@@ -55,7 +55,7 @@ def _layers(trace: Trace, named_after_modules: bool) -> Iterator[Layer]:
     batch = trace.image.shape[0]
     owners: dict[Buffer, str] = {}  # a weight counts at the first layer that uses it
     untrained = set(trace.tensors[trace.image.name].buffers)  # activations that nothing learned has touched
-    for step, (field, stride) in zip(trace.steps, receptive_fields(trace), strict=True):
+    for step, field in zip(trace.steps, receptive_fields(trace), strict=True):
         weights = costs.weights(step)
         if all(tensor.buffers[0] in untrained for tensor in step.activations):
             if step.op in costs.ARITHMETIC:  # a mean and a deviation for each channel of the image are not learned
@@ -78,11 +78,15 @@ def _layers(trace: Trace, named_after_modules: bool) -> Iterator[Layer]:
             "elementwise": elementwise and elementwise // batch,
             "weight_bytes": sum(buffer.bytes for buffer in own),
             "activation_bytes": None if step.outputs[0].shape is None else output_bytes // batch,
-            "receptive_field": field,
-            "cumulative_stride": stride,
+            "receptive_field": field.size,
+            "cumulative_stride": field.stride,
             "inputs": [tensor.buffers[0].name for tensor in step.activations],
             "notes": [f"shares {buffer.elements:,} parameters with {owners[buffer]}" for buffer in shared],
         }
+        if field.axes and (shape := layer["output_shape"]) and min(field.axes) >= -len(shape):
+            layer["spatial_axes"] = [axis + len(shape) for axis in field.axes]
+            if field.start:
+                layer["receptive_field_start"] = field.start
         if step.op not in costs.KNOWN:
             layer["notes"].append("unknown operator")
         if step.has_shapes:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import NamedTuple
 
 from convserve.report import costs
 from convserve.report.graph import Shape, Step, Tensor
@@ -53,8 +54,17 @@ class Reach:
         return replace(self, spans=spans, shift=self.shift * down)
 
 
-def receptive_fields(trace: Trace) -> Iterator[tuple[list[int] | None, list[int | float] | None]]:
-    """Each step's receptive field and cumulative stride in pixels, or None for what cannot be followed."""
+class Field(NamedTuple):
+    """What a layer sees, with an entry for each axis of the image. None is for what cannot be followed."""
+
+    size: list[int] | None  # in pixels
+    stride: list[int | float] | None
+    start: list[int] | None  # the first pixel of the first position
+    axes: list[int] | None  # of the output, counted from the end
+
+
+def receptive_fields(trace: Trace) -> Iterator[Field]:
+    """The field of each step."""
     shape = trace.image.shape
     axes = range(1 - len(shape), -1) if trace.image.channels_last else range(2 - len(shape), 0)
     seen = {trace.tensors[trace.image.name].buffers[0]: [Reach(frozenset({axis})) for axis in axes]}
@@ -66,7 +76,14 @@ def receptive_fields(trace: Trace) -> Iterator[tuple[list[int] | None, list[int 
         seen |= {tensor.buffers[0]: reaches for tensor in step.outputs}
         field = [shape[axis] if reach.whole else reach.width for axis, reach in zip(axes, reaches, strict=True)]
         strides = [int(stride) if stride.denominator == 1 else float(stride) for r in reaches if (stride := r.stride)]
-        yield field if field and all(field) else None, strides if strides and len(strides) == len(axes) else None
+        starts = [span[0] for r in reaches if len(r.spans) == 1 and not r.whole and (span := r.spans[0])]
+        places = {min(r.places): r for r in reaches if len(r.places) == 1}  # fewer if two axes were merged into one
+        yield Field(
+            field if field and all(field) else None,
+            strides if strides and len(strides) == len(axes) else None,
+            starts if starts and len(starts) == len(axes) else None,
+            list(places) if places and len(places) == len(axes) else None,
+        )
 
 
 def _merged(branches: tuple[Reach, ...]) -> Reach:

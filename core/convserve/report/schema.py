@@ -21,6 +21,10 @@ class Layer(TypedDict):
     activation_bytes: int | None
     receptive_field: list[int] | None
     cumulative_stride: list[int | float] | None
+    # Where the output is still a grid over the image: the axes of `output_shape` that the image's axes became, and
+    # the pixel (negative in the padding) at which the first position's receptive field starts.
+    spatial_axes: NotRequired[list[int]]
+    receptive_field_start: NotRequired[list[int]]
     inputs: list[str]
     notes: list[str]
     # Convolutions and pooling.

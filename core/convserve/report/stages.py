@@ -4,7 +4,7 @@ import onnx
 from pydantic import BaseModel, Field, ValidationError
 
 from convserve.card import METADATA_KEY, explain
-from convserve.errors import ModelError
+from convserve.errors import ModelError, UnavailableViewError
 from convserve.report.schema import LayerReport, Totals
 
 
@@ -27,7 +27,7 @@ class Card(BaseModel):
     def need_source_graph(self, purpose: str) -> None:
         if self.stages:
             names = " or ".join(repr(stage.name) for stage in self.stages)
-            raise ModelError(f"{purpose} needs the graph before optimisation; run the report on the source, {names}")
+            raise UnavailableViewError(f"{purpose} needs the graph before optimisation; use the source, {names}")
 
 
 def read_card(model: onnx.ModelProto) -> Card:

@@ -14,7 +14,7 @@ from convserve.errors import ModelError
 from convserve.files import replacing
 from convserve.report import layer_report
 from convserve.terminal import note
-from convserve_export.model_file import save_model
+from convserve.model_file import save_model
 from convserve_export.optimize.cascade import FirstStage, cascades
 from convserve_export.optimize.cascade_graph import at_resolution
 from convserve_export.optimize.graphs import editable, predict

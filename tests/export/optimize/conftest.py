@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
 from convserve.card import ModelCard, ResizeRule
-from convserve_export.model_file import save_model
+from convserve.model_file import save_model
 from convserve_export.optimize.graphs import editable, predict
 
 LABELS = ["a", "b", "c", "d"]

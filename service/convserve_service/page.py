@@ -1,0 +1,27 @@
+"""The web page. Its styles and scripts are folded in, so that it is whole even in a 401, where it asks for the key."""
+
+import base64
+import functools
+import hashlib
+from pathlib import Path
+
+from starlette.responses import HTMLResponse
+
+FOLDER = Path(__file__).with_name("web")
+SCRIPTS = ("common.js", "picture.js", "network.js", "layer.js", "traffic.js", "start.js")
+SAMPLES = {path.name: path for path in (FOLDER / "samples").glob("*.jpg")}
+
+
+def page_response(status: int = 200, headers: dict[str, str] | None = None) -> HTMLResponse:
+    html, policy = _assembled()
+    return HTMLResponse(html, status, {"Content-Security-Policy": policy, **(headers or {})})
+
+
+@functools.cache
+def _assembled() -> tuple[str, str]:
+    """The HTML, and a policy under which the browser runs no other script and contacts no other host."""
+    html, style, *scripts = ((FOLDER / name).read_text("utf-8") for name in ("index.html", "style.css", *SCRIPTS))
+    script = "\n".join(scripts)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'self' data: blob:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    return html.replace("/* style */", style).replace("/* script */", script), policy
