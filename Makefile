@@ -6,11 +6,16 @@ PEERS := .work/peers
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run test test-real soak lint bench
+.PHONY: run gpu test test-real soak lint bench bench-gpu
 
 # Serve the bundled model, or others: make run ARGS="model.onnx --port 9000"
 run: $(VENV)/.serve
 	$(BIN)/convserve serve $(ARGS)
+
+# Swap onnxruntime for its CUDA build. They own the same import name, so both must go first.
+gpu: $(VENV)/.serve
+	$(BIN)/pip uninstall --quiet --yes onnxruntime onnxruntime-gpu
+	$(INSTALL) "$$(sed -n 's/^onnxruntime==/onnxruntime-gpu[cuda,cudnn]==/p' constraints.txt)"
 
 # The tests that need no data and no model hub.
 test: $(VENV)/.dev
@@ -33,6 +38,10 @@ lint: $(VENV)/.dev
 # The race against the peers, or some rows of it: make bench ARGS="tiny photo". Needs Linux and wrk.
 bench: $(VENV)/.dev $(PEERS)/.installed
 	PYTHONPATH=loadtests $(BIN)/python -m race --peers $(PEERS) $(ARGS)
+
+# Parity and speed on a GPU: make bench-gpu ARGS=JPEG_FOLDER. docs/gpu.md has the set-up.
+bench-gpu: $(VENV)/.dev
+	PYTHONPATH=loadtests $(BIN)/python -m race.gpu $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

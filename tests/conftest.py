@@ -37,3 +37,10 @@ def resnet18(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "resnet18.onnx"
     convserve("export", "timm/resnet18.a1_in1k", "--out", path)
     return path
+
+
+@pytest.fixture(scope="session")
+def webgpu():
+    """Lets WebGPU run with no GPU, on the software Vulkan driver that .ci/tools installs."""
+    (driver,) = (Path(__file__).parents[1] / ".work/tools/share/vulkan/icd.d").glob("lvp_icd.*.json")
+    os.environ.update(VK_ICD_FILENAMES=str(driver), ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER="1")

@@ -133,6 +133,7 @@ class Reply:
 class Server:
     process: subprocess.Popen
     port: int
+    grpc_address: str | None = None
 
     @property
     def url(self):
@@ -168,9 +169,9 @@ def serving(*arguments, command=(sys.executable, "-m", "convserve"), **options):
     line = [*command, "serve", *map(str, arguments), "--port", "0"]
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
-            address = re.search(r"https?://127\.0\.0\.1:(\d+)", process.stdout.readline())
+            address = re.search(r"://127\.0\.0\.1:(\d+)(?:.*gRPC at (\S+))?", process.stdout.readline())
             assert address, "the server did not start"
-            yield Server(process, int(address[1]))
+            yield Server(process, int(address[1]), address[2])
         finally:
             process.send_signal(signal.SIGINT)  # SIGTERM would wait out the drain delay
             process.wait(30)

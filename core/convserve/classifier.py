@@ -1,5 +1,6 @@
 """A model file, loaded and checked, that turns pictures into ranked labels."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -18,11 +19,13 @@ from PIL import Image
 
 from convserve.card import INPUT_NAME, OUTPUT_NAME, ModelCard
 from convserve.cpus import cpu_budget
+from convserve.devices import Device, gpu_count
 from convserve.errors import ImageError, ModelError
+from convserve.files import stamp_of
+from convserve.gpus import Gpus
 from convserve.images import MAX_MEGAPIXELS, Pixels
 from convserve.pixels import ImageSource, to_pixels
 from convserve.session import (
-    Device,
     InferenceSession,
     Probabilities,
     device_of,
@@ -59,13 +62,22 @@ class Classifier:
     ) -> None:
         self.path = Path(path)
         self.cores = cores or cpu_budget()
+        self._stamp = stamp_of(self.path)
         self._session = open_session(self.path, device, threads=1)
-        self._loaded_version = self._version_on_disk()
         self.device = device_of(self._session)
         self.card = ModelCard.from_metadata(self._session.get_modelmeta().custom_metadata_map, self.path)
+        self.gpus: Gpus | None = None
+        if self.device != "cpu":
+            others = [open_session(self.path, self.device, gpu=gpu) for gpu in range(1, gpu_count(self.device))]
+            self.gpus = Gpus([self._session, *others], self.card.resize.shape)
         self.seconds_per_image = self._check()
-        self.is_light = self.device == "cpu" and self.seconds_per_image < LIGHT_MODEL_S
+        self.is_light = not self.gpus and self.seconds_per_image < LIGHT_MODEL_S
         self.batch_size = max(2, min(MAX_BATCH, int(BATCH_WORK_S / self.seconds_per_image)))
+
+    @property
+    def lanes(self) -> int:
+        """Threads that keep it busy. One that waits for a GPU leaves its core to a second, which decodes ahead."""
+        return self.cores * (2 if self.gpus else 1)
 
     @overload
     def predict(self, images: ImageSource, top_k: int = 5) -> list[Prediction]: ...  # type: ignore[overload-overlap]
@@ -100,11 +112,11 @@ class Classifier:
         if len(images) == 1:
             yield from self._score_batch(images, max_megapixels, alone=True)
             return
-        size = max(1, min(self.batch_size, len(images) // (4 * self.cores)))
-        with ThreadPoolExecutor(self.cores) as pool:
+        size = max(1, min(self.batch_size, len(images) // (4 * self.lanes)))
+        with ThreadPoolExecutor(self.lanes) as pool:
             starts = range(0, len(images), size)
             jobs = (pool.submit(self._score_batch, images[at : at + size], max_megapixels) for at in starts)
-            ahead: deque[Future[list[Probabilities | ImageError]]] = deque(itertools.islice(jobs, 2 * self.cores))
+            ahead: deque[Future[list[Probabilities | ImageError]]] = deque(itertools.islice(jobs, 2 * self.lanes))
             while ahead:
                 yield from ahead.popleft().result()
                 ahead.extend(itertools.islice(jobs, 1))
@@ -115,7 +127,7 @@ class Classifier:
         It uses one core, as that gives most images a second when every core has its own batch. With `alone` the
         caller has nothing else to run, and this run takes all cores.
         """
-        spread = alone and self.cores > 1 and self.device == "cpu" and not self.is_light
+        spread = alone and self.cores > 1 and not self.gpus and not self.is_light
         return self._run(self._wide_session if spread else self._session, pixels)
 
     def rank(self, probabilities: Probabilities, top_k: int) -> list[list[Prediction]]:
@@ -129,19 +141,15 @@ class Classifier:
         ]
 
     def warm_up(self) -> None:
-        """Get ready for a lone run, which the first one would otherwise do. This starts threads."""
+        """Prepare what the first runs would otherwise have to. This starts threads."""
         self.run(self._noise(1), alone=True)
+        if self.gpus:
+            with self._as_model_error():
+                self.gpus.warm_up()
 
     def file_is_unchanged(self) -> bool:
         """Whether `path` still holds the model that was loaded."""
-        return self._version_on_disk() == self._loaded_version
-
-    def _version_on_disk(self) -> tuple[int, int, int] | None:
-        try:
-            status = self.path.stat()
-        except OSError:
-            return None
-        return status.st_ino, status.st_size, status.st_mtime_ns
+        return stamp_of(self.path) == self._stamp
 
     @cached_property
     def _wide_session(self) -> InferenceSession:
@@ -165,10 +173,10 @@ class Classifier:
         return [outcome if isinstance(outcome, ImageError) else next(rows) for outcome in decoded]
 
     def _run(self, session: InferenceSession, pixels: Pixels, options: object = None) -> Probabilities:
-        try:
-            probabilities: Probabilities = session.run([OUTPUT_NAME], {INPUT_NAME: pixels}, options)[0]
-        except Exception as error:  # onnxruntime's errors share no base class
-            raise ModelError(f"{self.path.name} failed to run: {one_line(error)}") from None
+        with self._as_model_error():
+            probabilities: Probabilities = (
+                self.gpus.run(pixels) if self.gpus else session.run([OUTPUT_NAME], {INPUT_NAME: pixels}, options)[0]
+            )
         if probabilities.shape != (len(pixels), len(self.card.labels)):
             raise ModelError(
                 f"{self.path.name} gave an output of shape {list(probabilities.shape)} "
@@ -177,6 +185,13 @@ class Classifier:
         if not np.isfinite(probabilities).all():
             raise ModelError(f"{self.path.name} gave a probability that is not a finite number")
         return probabilities
+
+    @contextlib.contextmanager
+    def _as_model_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise ModelError(f"{self.path.name} failed to run: {one_line(error)}") from None
 
     def _noise(self, count: int) -> Pixels:
         shape = (count, *self.card.resize.shape)

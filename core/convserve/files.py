@@ -1,9 +1,20 @@
-"""Writing files so that a failure or a kill leaves the old one whole."""
+"""Writing files so that a failure or a kill leaves the old one whole, and telling when one has changed."""
 
 import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+
+Stamp = tuple[int, int, int]
+
+
+def stamp_of(path: Path) -> Stamp | None:
+    """Changes when the file is written or replaced, or a link leads elsewhere. None if there is no file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 @contextlib.contextmanager

@@ -72,7 +72,7 @@ def decode(data: bytes, enough: Size | None, max_megapixels: float, reserve: Res
     """
     if header := jpeg.plain_header(data):
         width, height, _, progressive = header
-        _check_size(width, height, max_megapixels)
+        check_size(width, height, max_megapixels)
         shrink = _shrink(width, height, enough)
         if reserve:
             reserve(_memory_needed(width * height, shrink, progressive))
@@ -86,7 +86,7 @@ def decode(data: bytes, enough: Size | None, max_megapixels: float, reserve: Res
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as image:
             width, height = image.size
-            _check_size(width, height, max_megapixels)
+            check_size(width, height, max_megapixels)
             drafted = 1
             if image.format in ("JPEG", "MPO"):  # only JPEG can shrink while it decodes, which is far cheaper
                 drafted = _shrink(width, height, enough, _orientation(image))
@@ -119,7 +119,7 @@ def from_pillow(image: Image.Image, enough: Size | None) -> Decoded:
     return Decoded(pixels, *image.size, shrink, orientation, profile)
 
 
-def _check_size(width: int, height: int, max_megapixels: float) -> None:
+def check_size(width: int, height: int, max_megapixels: float) -> None:
     if width * height > max_megapixels * 1e6:
         raise ImageTooLargeError(
             f"the image is {width * height / 1e6:.4g} megapixels; the limit is {max_megapixels:g} (--max-megapixels)"

@@ -28,6 +28,7 @@ class Entrant:
     plain: bool  # the model is a plain export
     rule: ResizeRule
     settings: dict[str, int]  # a peer's; convserve runs at its defaults
+    device: str = "cpu"
 
 
 @dataclass
@@ -62,11 +63,12 @@ def running(entrant: Entrant, peers_venv: Path, image: bytes) -> Iterator[Runnin
     environment = {name: value for name, value in os.environ.items() if not name.startswith("CONVSERVE_")}
     if entrant.server == "convserve":
         command = [sys.executable, "-m", "convserve", "serve", str(entrant.model), "--port", str(port)]
+        command += ["--device", entrant.device]
     else:
         command = [str(START), entrant.server, str(peers_venv.resolve())]
         size, fraction = entrant.rule.height, entrant.rule.crop_fraction
         model = {"MODEL": entrant.model.resolve(), "PLAIN": int(entrant.plain), "SIZE": size}
-        settings = model | {"SHORT": int(size / fraction), "PORT": port} | entrant.settings
+        settings = model | {"SHORT": int(size / fraction), "PORT": port, "DEVICE": entrant.device} | entrant.settings
         environment |= {name: str(value) for name, value in settings.items()}
 
     with tempfile.TemporaryDirectory() as scratch, (Path(scratch) / "log").open("w+") as log:

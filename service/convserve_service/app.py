@@ -15,10 +15,12 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp
 
 from convserve.errors import ConvserveError
-from convserve_service import schemas
+from convserve_service.access import PROBES
 from convserve_service.errors import STATUSES, InternalError, RequestError
-from convserve_service.middleware import Observe, RequireKey
-from convserve_service.predictions import TEMPLATES, PredictionRoutes
+from convserve_service.middleware import Observe, RequireKey, Trace
+from convserve_service.protocols.openapi import with_path_parameters
+from convserve_service.protocols.router import ROUTES, PredictionRoutes
+from convserve_service.protocols.v2_routes import add_v2_routes
 from convserve_service.responses import error_response
 from convserve_service.routes import add_model_routes, add_operations_routes, add_probes
 from convserve_service.service import Service
@@ -37,7 +39,7 @@ def create_app(models: PathName | Iterable[PathName] = (), **options: Any) -> Fa
     """
     paths = [Path(models)] if isinstance(models, str | os.PathLike) else [Path(model) for model in models]
     service = Service(paths, Settings.checked(**options | {"workers": 1}))
-    service.warm_up()
+    service.start()
     app = _routes(service)
     app.user_middleware = _middleware(service)  # inside FastAPI, so that what a user adds goes around it
     return app
@@ -59,34 +61,37 @@ def _routes(service: Service) -> FastAPI:
         summary="Image classification over HTTP.",
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
-        telemetry={"tracing": False, "metrics": False, "logs": False},  # the server sends nothing anywhere
+        telemetry={"tracing": False, "metrics": False, "logs": False},  # only --traces sends anything anywhere
         exception_handlers=dict.fromkeys(_HANDLED, _answer_error),
     )
     # RequireKey does the checking; this only tells the OpenAPI document.
     keyed: dict[str, Any] = {"dependencies": [Depends(HTTPBearer(auto_error=False))]} if settings.api_key else {}
-    for (named, many), template in TEMPLATES.items():
-        app.add_api_route(template, _described_only, methods=["POST"], **schemas.prediction_route(named, many), **keyed)
+    for template, route in ROUTES.items():
+        described = with_path_parameters(template, route.description)
+        app.add_api_route(template, _described_only, methods=["POST"], **described, **keyed)
     add_model_routes(app, service, keyed)
     add_view_routes(app, service, keyed)
     add_operations_routes(app, service, keyed)
     add_probes(app, service)
+    add_v2_routes(app, service, keyed)
     _drop_422(app)
-    for route in app.routes:
-        service.metrics.add_route(route.path)  # type: ignore[attr-defined]
+    for added in app.routes:
+        service.metrics.add_route(added.path)  # type: ignore[attr-defined]
     return app
 
 
 def _middleware(service: Service) -> list[Middleware]:
     """Outermost first."""
     settings = service.settings
-    layers = [Middleware(Observe, service)]
+    layers = [Middleware(Trace, service.tracing)] if service.tracing else []
+    layers += [Middleware(Observe, service)]
     if settings.cors_origins:
         origins = [origin.strip().rstrip("/") for origin in settings.cors_origins.split(",")]
         shown = ["Retry-After", "X-Request-ID"]
         layers += [Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=shown)]
     if settings.api_key:
-        open_paths = {"/healthz", "/readyz", *["/metrics"] * settings.public_metrics}
-        layers += [Middleware(RequireKey, settings.api_key.get_secret_value(), open_paths)]
+        open_paths = PROBES | {"/metrics"} if settings.public_metrics else PROBES
+        layers += [Middleware(RequireKey, settings.api_key, open_paths)]
     return [*layers, Middleware(PredictionRoutes, service)]
 
 

@@ -13,7 +13,7 @@ Models = Annotated[
     list[Path] | None,
     typer.Argument(
         envvar=f"{ENV_PREFIX}MODELS",
-        help="Model files, or folders of them. The first is the default. Default: the bundled CIFAR-10 model.",
+        help="Model files, or folders to watch. /predict uses the first. Default: the bundled CIFAR-10 model.",
     ),
 ]
 

@@ -50,5 +50,9 @@ STATUSES = {
 HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
+def status_of(error: ConvserveError) -> int:
+    return STATUSES.get(error.code, 500)
+
+
 def describe(error: ConvserveError) -> dict[str, str]:
     return {"error": str(error), "code": error.code}

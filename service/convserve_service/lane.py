@@ -13,12 +13,14 @@ from convserve.classifier import Classifier, Prediction
 from convserve.errors import ConvserveError, ModelError
 from convserve.images import Pixels
 from convserve.pixels import to_pixels
+from convserve.session import Probabilities
 from convserve_service.budget import Budget, Lease
 from convserve_service.errors import InternalError
 from convserve_service.settings import Settings
 
+Input = bytes | Pixels  # an encoded picture; or pixels, which the model gets as they are if they have its size
 View = Callable[[Pixels], BaseModel]  # work on one image's pixels that takes the place of a plain prediction
-Outcome = list[Prediction] | BaseModel | ConvserveError
+Outcome = list[Prediction] | Probabilities | BaseModel | ConvserveError
 
 logger = logging.getLogger("convserve")
 
@@ -26,6 +28,7 @@ logger = logging.getLogger("convserve")
 @dataclass
 class BatchResult:
     outcomes: list[Outcome]  # one for each image, in order
+    probabilities: dict[int, Probabilities] = field(default_factory=dict)  # by position, beside each ranking
     decode_s: list[float] = field(default_factory=list)
     inference_s: float = 0
     inferred: int = 0  # images that reached the model
@@ -41,7 +44,7 @@ class Lanes:
         self.lone_batch = False  # kept up to date by the batcher: one batch is under way, and none is waiting
 
     def process(
-        self, classifier: Classifier, images: list[bytes], top_k: int, tiny: bool, view: View | None = None
+        self, classifier: Classifier, images: list[Input], top_k: int, tiny: bool, view: View | None = None
     ) -> BatchResult:
         """Whatever goes wrong with an image becomes that image's outcome. `tiny` ones need no memory budget."""
         result = BatchResult([[]] * len(images))
@@ -50,7 +53,9 @@ class Lanes:
         mark = perf_counter()
         for position, data in enumerate(images):
             try:
-                if tiny:
+                if not isinstance(data, bytes) and data.shape == rule.shape:
+                    decoded[position] = data
+                elif tiny:
                     decoded[position] = to_pixels(data, rule, self._max_megapixels)
                 else:
                     with Lease(self._budget, self._budget_wait_s) as lease:
@@ -66,21 +71,27 @@ class Lanes:
                 except Exception as error:
                     result.outcomes[position] = _as_outcome(error)
         elif decoded:
-            for position, outcome in zip(decoded, self._infer(classifier, list(decoded.values()), top_k), strict=True):
-                result.outcomes[position] = outcome
+            self._infer(classifier, decoded, top_k, result)
             result.inference_s, result.inferred = perf_counter() - mark, len(decoded)
         return result
 
-    def _infer(self, classifier: Classifier, images: list[Pixels], top_k: int) -> list[Outcome]:
+    def _infer(self, classifier: Classifier, decoded: dict[int, Pixels], top_k: int, result: BatchResult) -> None:
         try:
-            return list(classifier.rank(self._run(classifier, np.array(images)), top_k))
+            probabilities = self._run(classifier, np.array(list(decoded.values())))
         except ModelError as error:
-            if len(images) > 1:  # find out which images are to blame
-                return [self._infer(classifier, [pixels], top_k)[0] for pixels in images]
-            logger.error("%s", error)
-            return [_as_outcome(error)]
+            for position, pixels in decoded.items():
+                if len(decoded) > 1:  # find out which images are to blame
+                    self._infer(classifier, {position: pixels}, top_k, result)
+                else:
+                    logger.error("%s", error)
+                    result.outcomes[position] = _as_outcome(error)
+            return
+        for position, row, ranking in zip(decoded, probabilities, classifier.rank(probabilities, top_k), strict=True):
+            result.outcomes[position], result.probabilities[position] = ranking, row
 
-    def _run(self, classifier: Classifier, pixels: Pixels) -> np.ndarray:
+    def _run(self, classifier: Classifier, pixels: Pixels) -> Probabilities:
+        if classifier.gpus:
+            return classifier.run(pixels)
         # A lone run takes every core. A newcomer waits for it, as sharing the cores would slow both by more.
         with self._all_cores:
             if self.lone_batch:

@@ -32,6 +32,10 @@ class Ledger:
     def total(self, cell: int) -> float:
         return sum([row[cell] for row in self.rows])
 
+    def keep_rows(self, workers: int) -> None:
+        """Once it is known that there will be fewer workers than were allowed for."""
+        del self.rows[workers:]
+
     def take_row(self, worker: int) -> None:
         """Make `own` the row of this worker."""
         self.own = self.rows[worker]

@@ -1,42 +1,22 @@
-"""Prometheus metrics, summed over the worker processes. Every series is fixed at start-up, whatever clients send."""
+"""Prometheus metrics, summed over the worker processes. Nothing that a client sends can add a series."""
 
-import itertools
 import os
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterator
 
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from convserve_service.errors import STATUSES
+from convserve_service.histogram import SECONDS, Histogram
 from convserve_service.ledger import Ledger
-from convserve_service.store import Model
+from convserve_service.model_metrics import model_families
+from convserve_service.store import Store
 
-SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
-BATCH_SIZES = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
-STAGES = ("queue", "decode", "inference")
 OTHER = "other"  # the label for any path that is not a route, and any status that we do not send ourselves
 _STATUSES = (200, 307, *sorted(set(STATUSES.values())))
-
-
-class Histogram:
-    """A count for each bucket and for +Inf, then the sum. Observed on the event loop only."""
-
-    def __init__(self, ledger: Ledger, bounds: Sequence[float]) -> None:
-        self._ledger, self._bounds = ledger, bounds
-        self._first = ledger.counters(len(bounds) + 2)
-        self._sum = self._first + len(bounds) + 1
-
-    def observe(self, value: float, times: int = 1) -> None:
-        cells = self._ledger.own
-        cells[self._first + bisect_left(self._bounds, value)] += times
-        cells[self._sum] += value * times
-
-    def add_to(self, family: HistogramMetricFamily, *labels: str) -> None:
-        counts = itertools.accumulate(self._ledger.total(cell) for cell in range(self._first, self._sum))
-        buckets = list(zip([*map(str, self._bounds), "+Inf"], counts, strict=True))
-        family.add_metric(labels, buckets, self._ledger.total(self._sum))
+_CLASSIFIES = re.compile("predict|[iI]nfer")
 
 
 class RouteMetrics:
@@ -50,16 +30,9 @@ class RouteMetrics:
         self.duration.observe(seconds)
 
 
-class ModelMetrics:
-    def __init__(self, ledger: Ledger) -> None:
-        self.queue, self.decode, self.inference = (Histogram(ledger, SECONDS) for _ in STAGES)
-        self.batch_size = Histogram(ledger, BATCH_SIZES)
-
-
 class Metrics(Collector):
-    def __init__(self, ledger: Ledger, models: Iterable[Model]) -> None:
-        self._ledger = ledger
-        self.models = {model: ModelMetrics(ledger) for model in models}
+    def __init__(self, ledger: Ledger, store: Store) -> None:
+        self._ledger, self._store = ledger, store
         self.routes = {OTHER: RouteMetrics(ledger)}
         self._gauges: list[tuple[str, str, Callable[[], float]]] = []
 
@@ -85,25 +58,25 @@ class Metrics(Collector):
             "convserve_request_duration_seconds", "From a request's headers to its answer.", labels=("route",)
         )
         for template, route in self.routes.items():
-            route.duration.add_to(durations, template)
+            classifies = bool(_CLASSIFIES.search(template))
+            if classifies or route.duration.has_counts():
+                route.duration.add_to(durations, template)
             for status, cell in route.status_cells.items():
                 # The statuses worth an alert start at 0, or rate() would miss their first rise.
-                if (count := self._ledger.total(cell)) or ("predict" in template and status in (200, 500, 503)):
+                if (count := self._ledger.total(cell)) or (classifies and status in (200, 500, 503)):
                     requests.add_metric((template, str(status)), count)
         yield from (requests, durations)
 
     def _of_models(self) -> Iterator[Metric]:
-        info = GaugeMetricFamily("convserve_model_info", "Models served.", labels=("model", "version", "device"))
-        stages = HistogramMetricFamily(
-            "convserve_stage_duration_seconds", "Time that an image spent in each stage.", labels=("model", "stage")
+        store = self._store
+        yield from model_families({(model.name, model.version): model.metrics for model in store.every()})
+        failed = GaugeMetricFamily(
+            "convserve_model_load_failed", "Files that cannot be served.", labels=("model", "version")
         )
-        batches = HistogramMetricFamily("convserve_batch_size", "Images in each run of a model.", labels=("model",))
-        for model, metrics in self.models.items():
-            info.add_metric((model.name, model.version, model.classifier.device), 1)
-            metrics.batch_size.add_to(batches, model.name)
-            for stage in STAGES:
-                getattr(metrics, stage).add_to(stages, model.name, stage)
-        yield from (info, stages, batches)
+        for model in {(file.name, file.version) for file in store.failed}:
+            failed.add_metric(model, 1)
+        yield failed
+        yield CounterMetricFamily("convserve_model_load_failures", "Failures to read models.", value=store.failures)
 
     def _of_processes(self) -> Iterator[Metric]:
         """Prometheus' usual process figures (Linux only), for each worker."""

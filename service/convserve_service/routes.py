@@ -6,10 +6,11 @@ from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from convserve_service.errors import RequestError
+from convserve_service.model import Model
 from convserve_service.page import SAMPLES, page_response
 from convserve_service.schemas import ModelDescription, ModelList, Status, errors
 from convserve_service.service import Service
-from convserve_service.store import Model
+from convserve_service.store import Store
 
 # Every handler is async: a plain def would wait for a shared thread pool, and probes must never wait.
 
@@ -21,12 +22,13 @@ def add_model_routes(app: FastAPI, service: Service, options: dict[str, Any]) ->
     @app.get("/models", **options)
     async def list_models() -> ModelList:
         """Every model's card."""
-        return ModelList(default=store.default.name, models=[_describe(model) for model in store.models.values()])
+        highest = [_describe(store, models[0]) for models in store.versions.values()]
+        return ModelList(default=store.default_name, models=highest)
 
     @app.get("/models/{name}", responses=errors(404), **options)
-    async def model_card(name: str) -> ModelDescription:
+    async def model_card(name: str, version: str | None = None) -> ModelDescription:
         """Labels, preprocessing, provenance and measured accuracy."""
-        return _describe(store.get(name))
+        return _describe(store, store.get(name, version))
 
 
 def add_operations_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
@@ -53,18 +55,22 @@ def add_probes(app: FastAPI, service: Service) -> None:
     @app.get("/healthz", responses=errors(503), tags=["operations"])
     async def liveness() -> Status:
         """Fails if only a restart will help."""
-        if service.batcher.stuck_lanes():
-            raise RequestError("not_ready", "a batch is stuck (--run-timeout-s); restart the server")
+        service.check_live()
         return Status()
 
     @app.get("/readyz", responses=errors(503), tags=["operations"])
     async def readiness() -> Status:
         """Succeeds from the end of warm-up until shutdown begins."""
-        if not service.ready:
-            raise RequestError("not_ready", "the server is shutting down")
-        return await liveness()
+        service.check_ready()
+        return Status()
+
+    @app.get("/ping", responses=errors(503), tags=["torchserve"])
+    async def ping() -> dict[str, str]:
+        """Readiness, as TorchServe words it."""
+        service.check_ready()
+        return {"status": "Healthy"}
 
 
-def _describe(model: Model) -> ModelDescription:
-    classifier = model.classifier
-    return ModelDescription(**dict(classifier.card), name=model.name, version=model.version, device=classifier.device)
+def _describe(store: Store, model: Model) -> ModelDescription:
+    served = {"version": model.version, "versions": store.versions_of(model), "device": model.classifier.device}
+    return ModelDescription.model_validate({**dict(model.classifier.card), "name": model.name, **served})

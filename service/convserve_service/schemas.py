@@ -1,4 +1,4 @@
-"""The shapes of the answers, and the OpenAPI description of the prediction routes."""
+"""The shapes of the answers."""
 
 from typing import Any, Literal
 
@@ -6,8 +6,8 @@ from pydantic import BaseModel, Field
 
 from convserve.card import ModelCard
 from convserve.classifier import Prediction
+from convserve.devices import Device
 from convserve_service.errors import STATUSES
-from convserve_service.predictions import DEFAULT_TOP_K
 
 
 class Error(BaseModel):
@@ -35,12 +35,13 @@ class BatchAnswer(FromModel):
 class ModelDescription(ModelCard):
     name: str
     version: str
-    device: Literal["cpu", "cuda"]
+    versions: list[str] = Field(description="All that are served, lowest first.")
+    device: Device
 
 
 class ModelList(BaseModel):
     default: str = Field(description="The model behind /predict and /report.")
-    models: list[ModelDescription]
+    models: list[ModelDescription] = Field(description="The highest version of each.")
 
 
 class Status(BaseModel):
@@ -70,21 +71,3 @@ def upload_body(many: bool) -> dict[str, Any]:
         "application/octet-stream": {"schema": file},
     }
     return {"required": True, "content": content}
-
-
-def prediction_route(named: bool, many: bool) -> dict[str, Any]:
-    """The arguments of `add_api_route` that describe one of the routes in `predictions.py`."""
-    top_k = {"type": "integer", "minimum": 1, "default": DEFAULT_TOP_K}
-    parameters: list[dict[str, Any]] = [{"name": "top_k", "in": "query", "schema": top_k}]
-    if named:
-        parameters.insert(0, {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}})
-    return {
-        "operation_id": f"predict{'_batch' if many else ''}{'' if named else '_default'}",
-        "summary": f"Classify {'many images' if many else 'one image'}{'' if named else ' with the default model'}",
-        "description": "JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP or TIFF, as a raw body under any content type, as "
-        "multipart under any field name, or as base64 in JSON." + (" A bad image fails alone." if many else ""),
-        "tags": ["predict"],
-        "response_model": BatchAnswer if many else Answer,
-        "responses": errors(400, *[404] * named, 408, 413, *[415] * (not many), 500, 503),
-        "openapi_extra": {"parameters": parameters, "requestBody": upload_body(many)},
-    }

@@ -9,6 +9,7 @@ import ssl
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import uvicorn
 
@@ -19,6 +20,9 @@ from convserve_service.logs import log_as_json
 from convserve_service.memory import keep_freed_memory
 from convserve_service.service import Service
 from convserve_service.settings import Settings, SettingsError
+
+if TYPE_CHECKING:
+    from convserve_service.protocols.grpc_server import GrpcServer
 
 SAMPLE_PICTURE = BUNDLED_MODEL.with_name("sample.jpg")
 BACKLOG = 4096
@@ -31,16 +35,28 @@ class HttpServer(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, service: Service, on_ready: Callable[[], object]) -> None:
         super().__init__(config)
         self.service, self._on_ready = service, on_ready
+        self.grpc: GrpcServer | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.service.settings.grpc_port is not None:
+            from convserve_service.protocols import grpc_server
+
+            self.grpc = grpc_server.GrpcServer(self.service)
+            await self.grpc.start()
         await super().startup(sockets)
         # The collector need not walk the libraries' objects, nor those of requests that are about to end.
         gc.freeze()
         gc.set_threshold(20_000)
         self._on_ready()
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        if self.grpc:
+            await self.grpc.stop(self.service.settings.run_timeout_s)
+        self.service.stop()
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.service.ready = False
+        self.service.stopping = True
         if sig == signal.SIGINT:  # a person at a terminal has no load balancer to wait for
             self.config.timeout_lame_duck = 0
         self.should_exit = True
@@ -53,18 +69,14 @@ def serve(paths: Sequence[Path], settings: Settings) -> None:
     with _bound_socket(settings) as listener:  # first, so that a taken port is reported at once
         service = Service(paths, settings)
         config = _uvicorn_config(service)
-        banner = _banner(service, listener)
-
-        def announce() -> None:
-            print(banner, flush=True)
-
         if service.workers > 1:
             from convserve_service.workers import Supervisor
 
-            Supervisor(config, service, listener).run(announce)
+            Supervisor(config, service, listener).run(lambda: _announce(service, listener, None))
         else:
-            service.warm_up()
-            HttpServer(config, service, announce).run([listener])
+            service.start()
+            server: HttpServer = HttpServer(config, service, lambda: _announce(service, listener, server.grpc))
+            server.run([listener])
 
 
 @contextlib.contextmanager
@@ -110,15 +122,17 @@ def _uvicorn_config(service: Service) -> uvicorn.Config:
     return config
 
 
-def _banner(service: Service, listener: socket.socket) -> str:
+def _announce(service: Service, listener: socket.socket, grpc: "GrpcServer | None") -> None:
     settings = service.settings
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    url = f"{'https' if settings.tls_cert else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-    models = ", ".join(f"{model.name} ({model.classifier.device})" for model in service.store.models.values())
+    host = f"[{host}]" if ":" in host else host
+    url = f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"
+    models = ", ".join(f"{model.name} {model.version} ({model.classifier.device})" for model in service.store.every())
     key = ' -H "Authorization: Bearer $CONVSERVE_API_KEY"' if settings.api_key else ""
-    return (
-        f"Ready at {url}\n"
+    print(
+        f"Ready at {url}{f', and for gRPC at {host}:{grpc.port}' if grpc else ''}\n"
         f"  Models: {models}. Processes: {service.workers}. Lanes in each: {service.lanes}.\n"
-        f"  Try: curl{key} --data-binary {shlex.quote(f'@{SAMPLE_PICTURE}')} {url}/predict"
+        f"  Try: curl{key} --data-binary {shlex.quote(f'@{SAMPLE_PICTURE}')} {url}/predict",
+        flush=True,
     )

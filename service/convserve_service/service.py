@@ -3,54 +3,101 @@
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from convserve.classifier import Classifier
+from convserve.cpus import cpu_budget
 from convserve_service.batcher import Batcher
 from convserve_service.budget import Budget
+from convserve_service.errors import RequestError
+from convserve_service.folders import ModelFile
 from convserve_service.ledger import Ledger
 from convserve_service.memory import release_freed_memory
 from convserve_service.metrics import Metrics
+from convserve_service.model import Model
+from convserve_service.model_metrics import ModelMetrics
 from convserve_service.settings import Settings, SettingsError
 from convserve_service.store import Store
 from convserve_service.turns import Turns
+from convserve_service.waiting import Queue
+
+if TYPE_CHECKING:
+    from convserve_service.tracing import Tracing
 
 
 class Service:
-    """Models are loaded here but no thread is started, so the process can still fork into `workers`."""
+    """Models are loaded here, but on the CPU no thread is started, so the process can still fork into `workers`."""
 
     def __init__(self, paths: Sequence[Path], settings: Settings) -> None:
         self.settings = settings
-        self.store = Store(paths, settings)
-        self.ready = True
-        self._classifiers = [model.classifier for model in self.store.models.values()]
-        cores = self.store.default.classifier.cores
-        self.workers = self._choose_workers(cores, any(path.is_dir() for path in paths))
-        self.lanes = max(1, cores // self.workers)
-        for classifier in self._classifiers:
-            classifier.cores = self.lanes
+        self.stopping = False
+        self.tracing: Tracing | None = None
+        if settings.traces:
+            from convserve_service import tracing
 
-        self.ledger = Ledger(self.workers)
-        self.metrics = Metrics(self.ledger, self.store.models.values())
+            self.tracing = tracing.Tracing()
+
+        self._cores = settings.cores or cpu_budget()
+        self._may_fork = sys.platform == "linux" and settings.grpc_port is None and not any(map(Path.is_dir, paths))
+        self.ledger = Ledger((settings.workers or self._cores) if self._may_fork else 1)
+        self._depth_cell = self.ledger.level()
+        self.store = Store(paths, self._load)
+        classifiers = [model.classifier for model in self.store.every()]
+        self.workers = self._choose_workers(classifiers)
+        self.ledger.keep_rows(self.workers)
+        self._cores = max(1, self._cores // self.workers)
+        for classifier in classifiers:
+            classifier.cores = self._cores
+        self.lanes = max(classifier.lanes for classifier in classifiers)
+
+        self.metrics = Metrics(self.ledger, self.store)
         self.uploads = Budget(self.ledger, settings.upload_budget_mb, "upload_budget_mb")
         decoding = Budget(self.ledger, settings.decode_budget_mb, "decode_budget_mb")
-        self.batcher = Batcher(settings, self.lanes, self.ledger, self.metrics, decoding)
+        self.batcher = Batcher(settings, self.lanes, self.ledger, decoding, self.tracing)
         self.turns = Turns(self.store, settings.queue_timeout_s)
-        self.metrics.add_gauge("queue_depth", "Images waiting for a lane.", self.batcher.queue.depth)
+        self.metrics.add_gauge("queue_depth", "Images waiting for a lane.", lambda: self.ledger.total(self._depth_cell))
         self.metrics.add_gauge("lanes", "Batches that can run at once.", lambda: self.lanes * self.workers)
         self.metrics.add_gauge("upload_bytes", "Request bodies in flight.", lambda: self.uploads.used)
         self.metrics.add_gauge("decode_bytes", "Memory reserved for decoding.", lambda: decoding.used)
 
-    def warm_up(self) -> None:
-        """Open and run each model's all-cores session, so that the first request is as fast as any. Starts threads."""
-        for classifier in self._classifiers:
-            classifier.warm_up()
+    def start(self) -> None:
+        """Warm every model, so that the first request is as fast as any, and start the threads. After any fork."""
+        for model in self.store.every():
+            model.classifier.warm_up()
         release_freed_memory()
+        self.store.watch(self.settings.poll_s)
 
-    def _choose_workers(self, cores: int, serves_folder: bool) -> int:
+    def stop(self) -> None:
+        self.store.stop_watching()
+        if self.tracing:
+            self.tracing.flush()
+
+    def check_live(self) -> None:
+        """Raises if only a restart will help."""
+        if self.batcher.stuck_lanes():
+            raise RequestError("not_ready", "a batch is stuck (--run-timeout-s); restart the server")
+        if any(model.classifier.gpus.lost for model in self.store.every() if model.classifier.gpus):
+            raise RequestError("not_ready", "a GPU has stopped working; restart the server")
+
+    def check_ready(self) -> None:
+        if self.stopping:
+            raise RequestError("not_ready", "the server is shutting down")
+        self.check_live()
+
+    def _load(self, file: ModelFile) -> Model:
+        classifier = Classifier(file.path, self.settings.device, self._cores)
+        # Models that come and go keep their counts in a ledger of their own, which goes with them.
+        metrics = ModelMetrics(self.ledger if self._may_fork else Ledger(), classifier)
+        return Model(file.name, file.version, classifier, Queue(self.settings, self.ledger, self._depth_cell), metrics)
+
+    def _choose_workers(self, classifiers: list[Classifier]) -> int:
         """Threads share one queue and are the rule. Only for light models is Python's GIL the limit."""
-        can_fork = sys.platform == "linux" and all(classifier.device == "cpu" for classifier in self._classifiers)
+        can_fork = self._may_fork and not any(classifier.gpus for classifier in classifiers)
         if self.settings.workers is None:
-            light = all(classifier.is_light for classifier in self._classifiers)
-            return cores if light and can_fork and not serves_folder else 1
+            return self._cores if can_fork and all(classifier.is_light for classifier in classifiers) else 1
         if self.settings.workers > 1 and not can_fork:
-            raise SettingsError(f"--workers is {self.settings.workers}, but more than 1 needs Linux and --device cpu")
+            raise SettingsError(
+                f"--workers is {self.settings.workers}, but more than 1 needs Linux, --device cpu, "
+                "model files rather than folders, and no --grpc-port"
+            )
         return self.settings.workers

@@ -2,11 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from convserve.devices import Device
 from convserve.errors import ConvserveError
 
 ENV_PREFIX = "CONVSERVE_"
@@ -21,10 +22,12 @@ class Settings(BaseSettings):
 
     host: str = Field("127.0.0.1", min_length=1, description="Address to listen on; 0.0.0.0 lets other machines in.")
     port: int = Field(8000, ge=0, le=65535, description="Port to listen on; 0 takes a free one.")
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes a GPU if there is one.")
+    grpc_port: int | None = Field(None, ge=0, le=65535, description="Also serve KServe's v2 protocol over gRPC here.")
+    device: Device = Field("auto", description="auto takes a CUDA GPU if there is one.")
     cores: int | None = Field(None, ge=1, description="Cores to use. Default: all that the container allows.")
     workers: int | None = Field(None, ge=1, description="Processes. Default: one, or one a core for light models.")
     max_batch: int = Field(32, ge=1, description="Most images in one run. Slow models take fewer.")
+    poll_s: float = Field(1, gt=0, description="How often model folders are checked for changes.")
 
     max_body_mb: float = Field(100, gt=0, description="Largest request body.")
     max_megapixels: float = Field(120, gt=0, description="Largest image.")
@@ -32,7 +35,7 @@ class Settings(BaseSettings):
     header_timeout_s: float = Field(10, gt=0, description="Time allowed for sending a request's headers.")
     body_timeout_s: float = Field(60, gt=0, description="Time allowed for sending a request's body.")
 
-    max_queue: int = Field(2048, ge=1, description="Most images that may wait in each process.")
+    max_queue: int = Field(2048, ge=1, description="Most images that may wait for a model, in each process.")
     queue_timeout_s: float = Field(5, gt=0, description="Longest wait in a burst; a tenth of it in lasting overload.")
     upload_budget_mb: float = Field(512, gt=0, description="Memory for all request bodies in flight.")
     decode_budget_mb: float = Field(2048, gt=0, description="Memory for all images that are being decoded.")
@@ -45,6 +48,7 @@ class Settings(BaseSettings):
     tls_cert: Path | None = Field(None, description="Serve HTTPS with this PEM certificate chain.")
     tls_key: Path | None = Field(None, description="The certificate's private key, if it is in its own file.")
     access_log: bool = Field(False, description="Log every request, not only those that fail on our side.")
+    traces: bool = Field(False, description="Send OpenTelemetry traces to OTEL_EXPORTER_OTLP_ENDPOINT.")
 
     @field_validator("api_key")
     @classmethod

@@ -37,6 +37,6 @@ class Turns:
             self._forgetting = asyncio.get_running_loop().call_later(FORGET_AFTER_S, self._forget)
 
     def _forget(self) -> None:
-        for model in self._store.models.values():
+        for model in self._store.every():
             model.close_inspector()
         release_freed_memory()

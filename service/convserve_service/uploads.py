@@ -49,13 +49,13 @@ def extract_images(body: bytes, content_type: bytes, max_images: int) -> list[by
     """The one or more images in a raw, multipart or JSON body. An entry that is no image fails alone."""
     images: list[bytes | RequestError]
     if _JSON_START.match(body):
-        images = [_from_base64(entry) for entry in _json_entries(body, max_images)]
+        images = [from_base64(entry) for entry in _json_entries(body, max_images)]
     elif content_type[:10].lower() == b"multipart/" and (body.startswith(b"--") or b"\r\n--" in body[:200]):
         images = list(_form_files(body, content_type, max_images))
     else:
         return [body]
     if len(images) > max_images:
-        raise _too_many(f"{len(images)} images", max_images)
+        raise too_many(f"{len(images)} images", max_images)
     if not images:
         raise RequestError("empty_image", "the request is empty: it holds no image")
     return images
@@ -64,7 +64,7 @@ def extract_images(body: bytes, content_type: bytes, max_images: int) -> list[by
 def _json_entries(body: bytes, max_images: int) -> list[object]:
     # Parsing millions of tiny values would cost far more time and memory than their bytes suggest.
     if body.count(b",") > 2 * max_images + SPARE_FIELDS:
-        raise _too_many("too many JSON values (an image is one base64 string)", max_images)
+        raise too_many("too many JSON values (an image is one base64 string)", max_images)
     try:
         document = orjson.loads(body.removeprefix(_BOM))
     except orjson.JSONDecodeError as error:
@@ -75,7 +75,7 @@ def _json_entries(body: bytes, max_images: int) -> list[object]:
     raise RequestError("bad_request", 'a JSON body must be {"image": base64} or {"images": [base64, ...]}')
 
 
-def _from_base64(entry: object) -> bytes | RequestError:
+def from_base64(entry: object) -> bytes | RequestError:
     """Takes base64 as people send it: wrapped in lines, URL-safe, unpadded, or as a `data:` URL."""
     if isinstance(entry, str) and entry.isascii():
         text = entry[prefix.end() :] if (prefix := _DATA_URL.match(entry)) else entry
@@ -97,7 +97,7 @@ def _form_files(body: bytes, content_type: bytes, max_images: int) -> list[bytes
 
     def begin_part() -> None:
         if len(parts) >= max_images + SPARE_FIELDS:
-            raise _too_many(f"over {len(parts)} form fields", max_images)
+            raise too_many(f"over {len(parts)} form fields", max_images)
         parts.append([])
 
     def read_header(data: bytes, start: int, end: int) -> None:
@@ -127,5 +127,5 @@ def _form_files(body: bytes, content_type: bytes, max_images: int) -> list[bytes
     return [b"".join(part) for number, part in enumerate(parts) if number in with_file_name or not with_file_name]
 
 
-def _too_many(found: str, max_images: int) -> RequestError:
+def too_many(found: str, max_images: int) -> RequestError:
     return RequestError("too_many_images", f"the request has {found}; the limit is {max_images} images (--max-images)")

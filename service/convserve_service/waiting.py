@@ -1,32 +1,35 @@
-"""The queue: who may wait, for how long, and who goes next."""
+"""One model's queue: who may wait, for how long, and who goes next."""
 
 import asyncio
 from collections import deque
+from collections.abc import Sequence
 from time import perf_counter
+from typing import Any
 
 from convserve.errors import ConvserveError
 from convserve_service.errors import OverloadedError
-from convserve_service.lane import Outcome, View
+from convserve_service.lane import Input, Outcome, View
 from convserve_service.ledger import Ledger
 from convserve_service.settings import Settings
-from convserve_service.store import Model
 
 OVERLOAD_WAIT_SHARE = 0.1  # of the queue time-out
 OVERLOAD_ENDS_AFTER_S = 1.0  # without a refusal
+UNRANKED = 0  # the top_k that asks for all probabilities, in the labels' order
 
 
 class Ticket:
-    """One request's images. `answer` gives an outcome for each, in order; cancel it to drop the work."""
+    """One request's images. `answer` gives an outcome for each, in order."""
 
-    __slots__ = ("answer", "arrived", "images", "left", "model", "outcomes", "taken", "tiny", "top_k", "view")
+    __slots__ = ("answer", "arrived", "images", "left", "outcomes", "taken", "tiny", "top_k", "trace", "view")
 
-    def __init__(self, model: Model, images: list[bytes], top_k: int, tiny: bool, view: View | None = None) -> None:
-        self.model, self.images, self.top_k, self.view = model, images, top_k, view
+    def __init__(self, images: Sequence[Input], top_k: int, tiny: bool, view: View | None = None) -> None:
+        self.images, self.top_k, self.view = images, top_k, view
         self.tiny = tiny  # so little work that handing it to a thread would cost more than doing it
         self.answer: asyncio.Future[list[Outcome]] = asyncio.get_running_loop().create_future()
         self.outcomes: list[Outcome] = [[]] * len(images)
         self.taken, self.left = 0, len(images)
         self.arrived = perf_counter()
+        self.trace: Any = None  # the request's OpenTelemetry context
 
     def settle(self, position: int, outcome: Outcome) -> None:
         self.outcomes[position] = outcome
@@ -46,17 +49,14 @@ class Queue:
     adds delay: the queue is cut to a tenth and stays so, and the excess is refused at once, until the load eases.
     """
 
-    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+    def __init__(self, settings: Settings, ledger: Ledger, depth_cell: int) -> None:
         self._max_images, self._timeout_s = settings.max_queue, settings.queue_timeout_s
         self._tickets: deque[Ticket] = deque()
         self._overloaded_until = 0.0
-        self._ledger, self._depth_cell = ledger, ledger.level()
+        self._ledger, self._depth_cell = ledger, depth_cell
         self.images = 0
         self.turn_s = 0.0  # how often an image leaves the queue when every lane is busy; the batcher measures it
-
-    def depth(self) -> float:
-        """Images that wait, in all workers."""
-        return self._ledger.total(self._depth_cell)
+        self.lane_time_s = 0.0  # what the batcher has given this queue; the one that has had least goes next
 
     def check_room(self, images: int = 1) -> None:
         """Raise OverloadedError if a request that came now would wait too long, or not fit."""
@@ -88,7 +88,7 @@ class Queue:
         first = tickets[0]
         while tickets and len(taken) < most:
             ticket = tickets[0]
-            if ticket.model is not first.model or ticket.tiny != first.tiny or ticket.view is not first.view:
+            if ticket.tiny != first.tiny or ticket.view is not first.view:
                 break
             tickets.popleft()
             taken.append((ticket, ticket.taken))
@@ -123,4 +123,4 @@ class Queue:
 
     def _count(self, change: int) -> None:
         self.images += change
-        self._ledger.own[self._depth_cell] = self.images
+        self._ledger.own[self._depth_cell] += change

@@ -131,7 +131,7 @@ class Supervisor:
             for inherited in (self._events, self._listener, *(worker.channel for worker in self._workers.values())):
                 inherited.close()
             self._service.ledger.take_row(number)
-            self._service.warm_up()
+            self._service.start()
             _WorkerServer(self._config, self._service, channel, self._closed_cell).run([])
         except BaseException:
             logger.exception("a worker process failed")

@@ -10,6 +10,7 @@ import pytest
 from kit import multipart, plain, serving
 
 KEY = "a-secret-key"
+PROBES = ["/healthz", "/readyz", "/ping", "/v2/health/live", "/v2/health/ready"]
 BEARER = {"Authorization": f"Bearer {KEY}"}
 WITH_KEY = os.environ | {"CONVSERVE_API_KEY": KEY + "\n"}  # as a secret file holds it
 
@@ -17,13 +18,13 @@ WITH_KEY = os.environ | {"CONVSERVE_API_KEY": KEY + "\n"}  # as a secret file ho
 def test_all_but_the_probes_need_the_key(colours):
     with serving(colours, env=WITH_KEY) as server:
         paths = server.request("GET", "/openapi.json", headers=BEARER).json["paths"]
-        routes = [(method.upper(), path.format(name="colours")) for path in paths for method in paths[path]]
+        routes = [(method.upper(), path.format(name="colours", version=1)) for path in paths for method in paths[path]]
         for method, path in [*routes, ("GET", "/"), ("GET", "/docs"), ("GET", "/openapi.json")]:
-            body, refusal = plain("red") if method == "POST" else None, 200 if path.endswith("z") else 401
-            assert server.request(method, path, body, BEARER).status == 200
+            body, refusal = plain("red") if method == "POST" else None, 200 if path in PROBES else 401
+            assert server.request(method, path, body, BEARER).status in (200, 400, 409)
             for wrong in ({}, {"Authorization": f"Bearer {KEY}x"}, {"Authorization": f"Basic {KEY}"}):
                 assert server.request(method, path, body, wrong).status == refusal
-        assert [path for path in paths if "security" not in str(paths[path])] == ["/healthz", "/readyz"]
+        assert [path for path in paths if "security" not in str(paths[path])] == PROBES
 
 
 def test_metrics_and_browsers_can_be_let_in(colours):
@@ -90,5 +91,6 @@ def test_schemathesis_finds_no_fault(colours, tmp_path):
     with serving(colours) as server:
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", *options]
         done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        routes = len(server.get("/openapi.json").json["paths"])
     assert done.returncode == 0, done.stdout
-    assert "Tested: 14" in done.stdout
+    assert f"Tested: {routes}" in done.stdout

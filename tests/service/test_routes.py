@@ -1,12 +1,17 @@
 import asyncio
 import json
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
 from fastapi import FastAPI, Response
 
+from convserve import Prediction
+from convserve.card import Accuracy
 from convserve_service import create_app
-from kit import colour_model, convserve, multipart, plain, serving
+from convserve_service.ledger import Ledger
+from convserve_service.model_metrics import ModelMetrics
+from kit import colour_model, colour_probabilities, convserve, multipart, plain, serving
 
 
 def test_model_cards(server):
@@ -45,20 +50,24 @@ def test_pages(server):
 
 def test_every_documented_answer_fits_the_openapi_document(server):
     document = server.get("/openapi.json").json
+    tensor = {"name": "image", "datatype": "UINT8", "shape": [1, 1, 1, 3], "data": [9, 9, 9]}
     bodies = [(plain("red"), None), (b"", None), (b"words", None), multipart(plain("red"), b"")]
-    checked = set()
+    bodies.append((json.dumps({"inputs": [tensor]}), None))
+    checked, layer = set(), server.get("/report").json["layers"][0]["name"]
     for template, methods in document["paths"].items():
         for method, operation in methods.items():
+            query = f"?layer={layer}" if template.endswith("features") else ""
             for name in ("colours", "missing"):
                 for body, content_type in bodies if method == "post" else [(None, None)]:
                     headers = {"Content-Type": content_type} if content_type else {}
-                    reply = server.request(method.upper(), template.format(name=name), body, headers)
+                    reply = server.request(method.upper(), template.format(name=name, version=1) + query, body, headers)
                     schema = operation["responses"][str(reply.status)]["content"][reply.headers.get_content_type()]
                     content = reply.body.decode() if template == "/metrics" else reply.json
                     jsonschema.validate(content, schema["schema"] | {"components": document["components"]})
                     checked.add((template, reply.status))
             assert "422" not in operation["responses"], "the service never answers so"
-    assert len({template for template, status in checked if status == 200}) == 14
+    unanswered = set(document["paths"]) - {template for template, status in checked if status == 200}
+    assert unanswered == {"/models/{name}/filters"}, "the colour model has none"
 
 
 def test_metrics_count_each_request_once_whichever_process_took_it(server):
@@ -123,3 +132,39 @@ def test_the_app_can_be_mounted_and_wrapped(colours):
 
     assert json.loads(asyncio.run(post(b""))[1])["predictions"][0]["label"] == "blue"
     assert asyncio.run(post(b"closed=1"))[0] == 403
+
+
+def test_answers_and_rejections_are_counted_by_class_confidence_and_reason(server):
+    series = [
+        ("convserve_predictions_total", {"class": "grün"}),
+        ("convserve_confidence_bucket", {"le": "0.4"}),
+        ("convserve_confidence_sum", {}),
+        *(("convserve_rejected_images_total", {"reason": reason}) for reason in ("damaged_image", "unsupported_image")),
+    ]
+    before = [server.metric(name, model="farben", **labels) for name, labels in series]
+    unsure = (100, 101, 100)
+    server.post(
+        "/models/farben/predict/batch", *multipart(plain("green"), plain(unsure), plain("red")[:60], b"a", b"b")
+    )
+    gains = [
+        server.metric(name, model="farben", **labels) - was for (name, labels), was in zip(series, before, strict=True)
+    ]
+    assert gains == pytest.approx(
+        [2, 1, colour_probabilities("green")[1] + colour_probabilities(unsure)[1], 1, 2], 1e-4
+    )
+
+
+def test_the_reference_confidence_is_the_cards(server, tmp_path):
+    assert "convserve_reference_confidence" not in {sample.name for sample in server.samples()}
+    accuracy = Accuracy(top1=1, images=9, data="colours", confidence=0.875)
+    with serving(colour_model(tmp_path / "m.onnx", accuracy=accuracy)) as other:
+        assert other.metric("convserve_reference_confidence", model="m", version="1") == 0.875
+
+
+def test_a_thousand_classes_share_a_hundred_series():
+    card = SimpleNamespace(labels=[f"c{index}" for index in range(1000)], accuracy=None)
+    metrics = ModelMetrics(Ledger(), SimpleNamespace(card=card, device="cpu"))
+    for index in (20, 29, 999):
+        metrics.count_answer(Prediction(index, "", 0.5))
+    assert len(metrics.answers()) == 100
+    assert {name: count for name, count in metrics.answers().items() if count} == {"c20 ... c29": 2, "c990 ... c999": 1}

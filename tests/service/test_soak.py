@@ -136,8 +136,6 @@ def test_memory_is_flat_over_half_a_million_mixed_requests(colours):
         before = server.metric("convserve_process_cpu_seconds_total")
         time.sleep(10)
         idle_share = (server.metric("convserve_process_cpu_seconds_total") - before) / 10
-    print(
-        f"\n{sent:.0f} requests, resident MB {[round(reading, 1) for reading in readings]}, then idle at {idle_share:.1%}"
-    )
+    print(f"\n{sent:.0f} requests, resident MB {[round(each, 1) for each in readings]}, then idle at {idle_share:.1%}")
     assert readings[-1] < 1.03 * readings[0]
     assert idle_share < 0.01

@@ -25,8 +25,13 @@ def on_a_loop(test):
     return run
 
 
-def add(queue, images=1, model="m"):
-    ticket = Ticket(model, [b""] * images, top_k=1, tiny=False)
+def queue_with(**settings):
+    ledger = Ledger()
+    return Queue(Settings(**settings), ledger, ledger.level())
+
+
+def add(queue, images=1, tiny=False):
+    ticket = Ticket([b""] * images, top_k=1, tiny=tiny)
     queue.add(ticket)
     return ticket
 
@@ -36,28 +41,28 @@ def refused(ticket):
 
 
 @on_a_loop
-async def test_requests_take_turns_and_a_batch_has_one_model():
-    queue = Queue(Settings(), Ledger())
-    large, single, other = add(queue, 100), add(queue), add(queue, model="other")
+async def test_requests_take_turns_and_a_batch_has_one_kind_of_work():
+    queue = queue_with()
+    large, single, other = add(queue, 100), add(queue), add(queue, tiny=True)
     assert queue.take(8) == [(large, 0), (single, 0)]
     assert queue.take(8) == [(other, 0)]
     assert queue.take(3) == [(large, 1), (large, 2), (large, 3)]
-    assert queue.depth() == 96
+    assert queue.images == 96
 
 
 @on_a_loop
 async def test_the_bound_counts_images():
-    queue = Queue(Settings(max_queue=10), Ledger())
+    queue = queue_with(max_queue=10)
     add(queue, 8)
     with pytest.raises(OverloadedError, match="--max-queue"):
         add(queue, 3)
     add(queue, 2)
-    assert queue.depth() == 10
+    assert queue.images == 10
 
 
 @on_a_loop
 async def test_a_burst_waits_but_lasting_overload_keeps_the_queue_short(clock):
-    queue = Queue(Settings(queue_timeout_s=5), Ledger())
+    queue = queue_with(queue_timeout_s=5)
     queue.turn_s = 0.125
     burst = [add(queue) for _ in range(41)]
     assert not any(map(refused, burst))
@@ -75,7 +80,7 @@ async def test_a_burst_waits_but_lasting_overload_keeps_the_queue_short(clock):
 
 @on_a_loop
 async def test_a_request_that_has_not_started_in_time_is_refused_whatever_the_estimate(clock):
-    queue = Queue(Settings(queue_timeout_s=5), Ledger())
+    queue = queue_with(queue_timeout_s=5)
     started, old = add(queue, 2), add(queue)
     queue.take(1)
     clock[0] += 5.1

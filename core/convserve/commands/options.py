@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from convserve.session import Device
+from convserve.devices import Device
 
 ModelArgument = Annotated[Path, typer.Argument(help="A model file.")]
-DeviceOption = Annotated[Device, typer.Option(help="auto takes a GPU if there is one; cuda fails without one.")]
+DeviceOption = Annotated[Device, typer.Option(help="auto takes a CUDA GPU if there is one; the others fail without theirs.")]

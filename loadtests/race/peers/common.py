@@ -21,6 +21,8 @@ SIZE = int(os.environ.get("SIZE", 224))
 SHORT = int(os.environ.get("SHORT", 235))
 BATCH = int(os.environ.get("BATCH", 1))
 WAIT_MS = int(os.environ.get("WAIT_MS", 5))  # batch window, only used when BATCH > 1
+DEVICE = os.environ.get("DEVICE", "cpu")
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "webgpu": "WebGpuExecutionProvider"}
 
 MEAN = np.array([0.485, 0.456, 0.406], np.float32).reshape(3, 1, 1)
 STD = np.array([0.229, 0.224, 0.225], np.float32).reshape(3, 1, 1)
@@ -59,7 +61,16 @@ class Model:
         o.intra_op_num_threads, o.inter_op_num_threads = THREADS, 1
         if os.environ.get("SPIN") == "0":  # worth sweeping when THREADS > 1
             o.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self.session = ort.InferenceSession(MODEL, o, providers=["CPUExecutionProvider"])
+        if DEVICE == "webgpu":
+            import onnxruntime_ep_webgpu
+
+            ort.register_execution_provider_library("webgpu", onnxruntime_ep_webgpu.get_library_path())
+            o.add_provider_for_devices([d for d in ort.get_ep_devices() if d.ep_name == PROVIDERS[DEVICE]][:1], {})
+        elif DEVICE == "cuda":
+            ort.preload_dlls()
+        self.session = ort.InferenceSession(MODEL, o, providers=None if DEVICE == "webgpu" else [PROVIDERS[DEVICE]])
+        if self.session.get_providers()[0] != PROVIDERS[DEVICE]:
+            raise RuntimeError(f"onnxruntime did not take {DEVICE}")
         self.input_name = self.session.get_inputs()[0].name
         self([np.zeros((3, SIZE, SIZE), np.float32) if PLAIN else np.zeros((SIZE, SIZE, 3), np.uint8)])  # warm up
 

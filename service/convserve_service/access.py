@@ -1,0 +1,15 @@
+"""The bearer key."""
+
+import hmac
+
+from pydantic import SecretStr
+
+from convserve_service.errors import RequestError
+
+PROBES = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready", "/ping"})  # these need no key
+
+
+def check_key(authorization: bytes, key: SecretStr) -> None:
+    scheme, _, given = authorization.partition(b" ")
+    if not (hmac.compare_digest(given.strip(), key.get_secret_value().encode()) and scheme.lower() == b"bearer"):
+        raise RequestError("unauthorized", "this server needs its key: send 'Authorization: Bearer KEY'")

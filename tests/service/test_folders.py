@@ -1,0 +1,182 @@
+import json
+import shutil
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from convserve.errors import ConvserveError
+from convserve_service.service import Service
+from convserve_service.settings import Settings
+from kit import colour_model, multipart, plain, serving, wait_for
+
+RED = plain("red")
+
+
+def put(path, label, **options):
+    """A model that calls red `label`, moved into place whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return colour_model(path.with_name(".draft"), [label, "green", "blue"], **options).replace(path)
+
+
+def answer(server, path="/predict"):
+    reply = server.post(path, RED)
+    return (reply.json["version"], reply.json["predictions"][0]["label"]) if reply.status == 200 else reply.status
+
+
+def offered(store):
+    """What is served once the store has had time to act."""
+    store.refresh()
+    store.refresh()
+    return {(model.name, model.version): model.classifier.card.labels[0] for model in store.every()}
+
+
+def store_of(folder):
+    return Service([folder], Settings()).store
+
+
+def test_the_highest_version_answers_unless_one_is_asked_for(tmp_path):
+    for version in ("2", "9", "10"):
+        put(tmp_path / "a" / version / "model.onnx", f"red {version}")
+    put(tmp_path / "b.onnx", "flat")
+    put(tmp_path / "run" / "model.onnx", "trained")
+    (tmp_path / "README.txt").write_text("not a model")
+    with serving(tmp_path) as server:
+        assert answer(server) == answer(server, "/models/a/predict") == ("10", "red 10")
+        assert answer(server, "/models/a/predict?version=9") == ("9", "red 9")
+        assert answer(server, "/models/a/predict?version=3") == 404
+        assert [answer(server, f"/models/{name}/predict") for name in ("b", "run")] == [("1", "flat"), ("1", "trained")]
+        assert [model["versions"] for model in server.get("/models").json["models"]] == [["2", "9", "10"], ["1"], ["1"]]
+        assert server.get("/models/a?version=2").json["labels"][0] == "red 2"
+        assert next(iter(server.post("/predictions/a/2.0", RED).json)) == "red 2"
+
+
+def test_files_that_come_change_and_go(tmp_path):
+    put(tmp_path / "m" / "1" / "model.onnx", "one")
+    store = store_of(tmp_path)
+    put(tmp_path / "m" / "2" / "model.onnx", "two")
+    put(tmp_path / "a.onnx", "other")
+    assert offered(store) == {("m", "1"): "one", ("m", "2"): "two", ("a", "1"): "other"}
+    assert (store.default.name, store.default.version) == ("m", "2")
+
+    put(tmp_path / "a.onnx", "changed")
+    shutil.rmtree(tmp_path / "m" / "2")
+    assert offered(store) == {("m", "1"): "one", ("a", "1"): "changed"}
+
+    weights = weakref.ref(store.default.classifier)
+    shutil.rmtree(tmp_path / "m")
+    assert offered(store) == {("a", "1"): "changed"}
+    assert weights() is None
+    with pytest.raises(ConvserveError, match="no model called 'm'"):
+        store.get(None)
+
+
+def test_a_file_is_left_alone_while_it_grows(tmp_path):
+    whole = put(tmp_path / "m.onnx", "new").read_bytes()
+    put(tmp_path / "m.onnx", "old")
+    store = store_of(tmp_path)
+    for length in range(0, len(whole), 100):
+        (tmp_path / "m.onnx").write_bytes(whole[:length])
+        store.refresh()
+        assert (store.default.classifier.card.labels[0], store.failures) == ("old", 0)
+    (tmp_path / "m.onnx").write_bytes(whole)
+    assert offered(store) == {("m", "1"): "new"}
+
+
+def test_the_last_version_stays_until_its_successor_works(tmp_path):
+    put(tmp_path / "m" / "1" / "model.onnx", "one")
+    store = store_of(tmp_path)
+    shutil.rmtree(tmp_path / "m" / "1")
+    put(tmp_path / "m" / "2" / "model.onnx", "two", logit_scale=float("nan"))
+    assert offered(store) == offered(store) == {("m", "1"): "one"}
+    assert store.failures == 1
+    put(tmp_path / "m" / "2" / "model.onnx", "two")
+    assert (offered(store), store.failed) == ({("m", "2"): "two"}, {})
+
+
+def test_what_is_ambiguous_or_misnamed_is_not_served(tmp_path):
+    put(tmp_path / "m.onnx", "flat")
+    store = store_of(tmp_path)
+    put(tmp_path / "m" / "1" / "model.onnx", "nested")
+    put(tmp_path / "m" / "latest" / "model.onnx", "named")
+    assert offered(store) == {("m", "1"): "flat"}
+    both, misnamed = map(str, store.failed.values())
+    assert "would both be served" in both
+    assert "must be a number" in misnamed
+    (tmp_path / "m.onnx").unlink()
+    assert offered(store) == {("m", "1"): "nested"}
+
+
+def test_start_up_needs_one_working_version_of_each_model(tmp_path):
+    with pytest.raises(ConvserveError, match="has no model"):
+        store_of(tmp_path)
+    put(tmp_path / "m" / "2" / "model.onnx", "").write_bytes(b"broken")
+    with pytest.raises(ConvserveError, match="not a usable ONNX model"):
+        store_of(tmp_path)
+    put(tmp_path / "m" / "1" / "model.onnx", "one")
+    assert store_of(tmp_path).default.version == "1"
+
+
+def test_a_broken_file_leaves_the_old_one_serving_and_shows_in_logs_and_metrics(tmp_path):
+    model = put(tmp_path / "models" / "m.onnx", "old")
+    with (tmp_path / "log").open("w") as log, serving(model.parent, "--poll-s", 0.02, stderr=log) as server:
+        model.write_bytes(model.read_bytes()[:200])
+        wait_for(lambda: server.metric("convserve_model_load_failed", model="m", version="1"))
+        assert answer(server) == ("1", "old")
+        put(model, "new")
+        wait_for(lambda: answer(server) == ("1", "new"))
+        assert [server.metric(f"convserve_model_load_{name}") for name in ("failed", "failures_total")] == [0, 1]
+        shutil.rmtree(model.parent)  # as when a volume is lost
+        wait_for(lambda: server.metric("convserve_model_load_failures_total") > 1)
+        assert answer(server) == ("1", "new")
+    broken, loaded, lost = map(json.loads, (tmp_path / "log").read_text().splitlines())
+    assert "not a usable ONNX model" in broken["message"]
+    assert (loaded["message"], loaded["model"], loaded["device"]) == ("model loaded", "m", "cpu")
+    assert "cannot be read" in lost["message"]
+
+
+@pytest.mark.parametrize("way", ["new versions", "symlink swaps"])
+def test_fifty_swaps_under_load_lose_no_request(tmp_path, way):
+    def swap(number):
+        if way == "new versions":
+            put(tmp_path / "m" / str(number) / "model.onnx", str(number))
+            shutil.rmtree(tmp_path / "m" / str(number - 1), ignore_errors=True)
+        else:  # as the kubelet updates a volume
+            put(tmp_path / f"..{number}" / "m.onnx", str(number))
+            (tmp_path / "..next").symlink_to(f"..{number}")
+            (tmp_path / "..next").replace(tmp_path / "..data")
+            shutil.rmtree(tmp_path / f"..{number - 1}", ignore_errors=True)
+
+    def keep_asking():
+        labels = []
+        while not finished.is_set():
+            labels.append(int(answer(server)[1]))
+        return labels
+
+    swap(0)
+    if way == "symlink swaps":
+        (tmp_path / "m.onnx").symlink_to("..data/m.onnx")
+    finished = threading.Event()
+    with serving(tmp_path, "--poll-s", 0.005) as server, ThreadPoolExecutor(3) as pool:
+        clients = [pool.submit(keep_asking) for _ in range(3)]
+        try:
+            for number in range(1, 51):
+                swap(number)
+                wait_for(lambda number=number: answer(server)[1] == str(number))
+        finally:
+            finished.set()
+        for labels in (client.result() for client in clients):
+            assert labels == sorted(labels)
+            assert len(set(labels)) > 25
+        wait_for(lambda: server.metric("convserve_model_info") == 1)
+
+
+def test_a_flood_for_one_model_neither_delays_nor_shuts_out_another(slow, colours):
+    with serving(slow, colours, "--cores", 1, "--max-queue", 256) as server, ThreadPoolExecutor(1) as other:
+        flood = other.submit(server.post, "/predict/batch", *multipart(*[RED] * 256))
+        wait_for(lambda: server.metric("convserve_queue_depth") > 0)
+        results = server.post("/models/colours/predict/batch", *multipart(*[RED] * 256)).json["results"]
+        assert len(results) == 256
+        assert server.metric("convserve_batch_size_sum", model="slow") < 128  # taking turns by count would give 256
+        assert flood.result().status == 200
