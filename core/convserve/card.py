@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
@@ -49,9 +50,10 @@ class Trial(BaseModel):
 
     name: str
     recipe: list[str] = Field(description="What was done to the original.")
-    ms_per_image: float = Field(description="Mean, on one core.")
+    ms_per_image: float = Field(description="Mean, on one core or on the GPU.")
     divergence: float = Field(description="Mean Kullback-Leibler divergence from the original's output, in nats.")
     agreement: float = Field(description="Share of images with the original's top-1 answer.")
+    confidence: float | None = Field(default=None, description="Mean probability of the top class.")
     top1: float | None = None
     kept: float | None = Field(default=None, description="Its top-1 over the original's.")
     interval: tuple[float, float] = Field(description="Paired 95% interval of `kept`; without labels, of `agreement`.")
@@ -70,6 +72,7 @@ class Optimization(BaseModel):
     calibration_data: str
     calibration_images: int
     machine: str
+    device: str = Field(default="cpu", description="Where the variants were timed and scored.")
     trials: list[Trial]
 
 
@@ -89,7 +92,7 @@ class ModelCard(BaseModel):
     provenance: dict[str, JsonValue] = Field(default_factory=dict, description="Where the weights came from.")
     accuracy: Accuracy | None = None
     optimization: Optimization | None = None
-    stages: list[Stage] | None = Field(default=None, description="Present where `optimize` changed the structure.")
+    stages: list[Stage] | None = Field(default=None, description="Present where the structure was changed.")
 
     @model_validator(mode="after")
     def _one_id_for_each_label(self) -> Self:
@@ -101,10 +104,9 @@ class ModelCard(BaseModel):
     def from_metadata(cls, metadata: Mapping[str, str], source: object) -> Self:
         """Read the card out of an ONNX file's metadata. `source` names the file in errors."""
         if METADATA_KEY not in metadata:
-            raise ModelError(
-                f"{source} has no convserve model card, so its labels and preprocessing are unknown; "
-                "make the model file with `convserve export` or `convserve train`"
-            )
+            from convserve.export_line import export_advice  # it needs onnx, which a server otherwise does without
+
+            raise ModelError(f"{source} has no convserve model card; {export_advice(Path(str(source)))}")
         try:
             fields = json.loads(metadata[METADATA_KEY])
             if isinstance(fields, dict) and (found := fields.get("format_version")) != FORMAT_VERSION:

@@ -11,8 +11,11 @@ from convserve.errors import ConvserveError
 
 # Name -> (module with a function called `command`, summary).
 COMMANDS = {
-    "train": ("convserve_training.commands.train", "Train a classifier on a folder of class folders."),
-    "export": ("convserve_training.commands.export", "Turn a training run or a timm model into one model file."),
+    "train": ("convserve_training.commands.train", "Train a classifier on class folders, a CSV or a named data set."),
+    "export": (
+        "convserve_training.commands.export",
+        "Turn a run, or a PyTorch, hub or ONNX model, into one model file.",
+    ),
     "optimize": ("convserve_export.optimize.command", "Make a model faster on this machine, at a checked accuracy."),
     "eval": ("convserve.commands.evaluate", "Measure a model's accuracy on a folder of class folders."),
     "predict": ("convserve.commands.predict", "Classify picture files and folders."),
@@ -20,7 +23,14 @@ COMMANDS = {
     "serve": ("convserve_service.command", "Serve models over HTTP."),
     "load": ("convserve_loadtests.command", "Load-test a running server."),
 }
-TRAIN_EXTRA = {"torch", "torchvision", "timm", "onnxscript"}
+# Module -> the extra that installs it.
+EXTRAS = {
+    **dict.fromkeys(("torch", "torchvision", "timm", "onnxscript", "safetensors"), "train"),
+    **dict.fromkeys(("transformers", "huggingface_hub"), "hf"),
+    "grpc": "grpc",
+    "opentelemetry": "otel",
+    "onnxruntime_ep_webgpu": "webgpu",
+}
 
 
 def main() -> None:
@@ -32,9 +42,10 @@ def main() -> None:
     except OSError as error:
         _fail(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error))
     except ModuleNotFoundError as error:
-        if error.name not in TRAIN_EXTRA:
+        package = (error.name or "").partition(".")[0]
+        if (extra := EXTRAS.get(package)) is None:
             raise
-        _fail(f"this needs {error.name}, from the 'train' extra. In a convserve checkout, run: pip install '.[train]'")
+        _fail(f"this needs {package}, from the '{extra}' extra. In a convserve checkout, run: pip install '.[{extra}]'")
 
 
 def _app(called: str | None) -> typer.Typer:

@@ -4,58 +4,81 @@ import ast
 import contextlib
 import copy
 import logging
+import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 
-import numpy as np
 import onnx
 import torch
 from torch import Tensor, nn
 
 from convserve.card import INPUT_NAME, OUTPUT_NAME, ModelCard
-from convserve.classifier import Classifier
 from convserve.errors import ModelError
-from convserve.files import replacing
 from convserve.images import Pixels
-from convserve.model_file import save_model
+from convserve.session import one_line
+from convserve_export.checking import Reference, probe_images, write_checked
+from convserve_export.graphs import Floats
+from convserve_export.scores import are_probabilities, as_probabilities
 from convserve_export.source import Normalise, Source
-
-CHECKED_BATCH_SIZES = (1, 3, 8)  # none is the size that is traced
-# On log probabilities, as a confident model hides a wrong logit behind probabilities of 0 and 1.
-# Float32 rounding alone gives about 1e-5.
-TOLERANCE = 5e-3
 
 
 class _Deployable(nn.Module):
     def __init__(self, source: Source) -> None:
         super().__init__()
         self.normalise = Normalise(source.mean, source.std)
-        self.network = copy.deepcopy(source.network).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        self.network = copy.deepcopy(source.network).to("cpu", torch.float32, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        self.bgr = source.bgr
+        self.gives_probabilities = False
+
+    def scores(self, planes: Tensor) -> Tensor:
+        """[N, outputs]. Of several results the logits count, or else the first."""
+        # contiguous() adds nothing to the graph, but channels-last strides would be traced as extra Gathers.
+        result = self.network((planes[:, [2, 1, 0]] if self.bgr else planes).contiguous())
+        if isinstance(result, Mapping):
+            result = result["logits"] if "logits" in result else list(result.values())
+        scores: Tensor = result[0] if isinstance(result, tuple | list) else result
+        return scores if scores.ndim == 2 else scores.reshape(planes.shape[0], -1)
 
     def forward(self, image: Tensor) -> Tensor:
-        # contiguous() adds nothing to the graph, but channels-last strides would be traced as extra Gathers.
-        probabilities: Tensor = self.network(self.normalise(image).contiguous()).softmax(dim=1)
-        return probabilities
+        scores = self.scores(self.normalise(image))
+        if scores.shape[1] == 1:
+            scores = torch.cat([1 - scores if self.gives_probabilities else 0 * scores, scores], dim=1)
+        return scores if self.gives_probabilities else scores.softmax(dim=1)
 
 
 def export(source: Source, out: Path) -> float:
     """Write `source` as a model file, and return the largest difference from PyTorch in any log probability."""
-    module = _Deployable(source).eval()
+    module, pixels = _Deployable(source).eval(), probe_images(source.card.resize.shape)
+    scores, last_op = _probe(module, pixels)
+    module.gives_probabilities = are_probabilities(scores, last_op, len(source.card.labels))
     provenance = {
         **source.card.provenance,
         "parameters": sum(parameter.numel() for parameter in source.network.parameters()),
         "exported_with": f"convserve {version('convserve')}, torch {torch.__version__}",
     }
     card = source.card.model_copy(update={"provenance": provenance})
-    model = _trace(module, card)
-    with replacing(out) as draft:
-        save_model(model, card, draft)
-        try:
-            return _compare(module, Classifier(draft, "cpu"))
-        except ModelError as error:
-            raise ModelError(f"{out} was not written: {str(error).replace(draft.name, 'the ONNX model')}") from None
+    reference = Reference("PyTorch", pixels, as_probabilities(scores, module.gives_probabilities))
+    return write_checked(_trace(module, card), card, reference, out)
+
+
+def _probe(module: _Deployable, pixels: Pixels) -> tuple[Floats, str]:
+    """The network's scores for each picture alone, and the operator that made them, such as "Sigmoid"."""
+    planes = module.normalise(torch.from_numpy(pixels))
+    try:
+        with torch.no_grad():
+            scores = torch.cat([module.scores(one[None]) for one in planes]).numpy()
+        with torch.enable_grad():  # autograd remembers which operator made a tensor
+            made_by = (
+                module.scores(planes[:1].requires_grad_()).grad_fn if 0 <= scores.min() <= scores.max() <= 1 else None
+            )
+    except Exception as error:  # the network is someone else's code
+        size = "x".join(map(str, planes.shape[1:]))
+        raise ModelError(f"the network fails on a {size} picture ({one_line(error)}); see --size and --grey") from error
+    while made_by is not None and re.match("(Unsafe)?View|Reshape|Squeeze|Unsqueeze|Select|Clone", made_by.name()):
+        made_by = made_by.next_functions[0][0]
+    return scores, made_by.name().split("Backward")[0] if made_by else ""
 
 
 def _trace(module: nn.Module, card: ModelCard) -> onnx.ModelProto:
@@ -95,35 +118,6 @@ def _name_nodes_after_modules(graph: onnx.GraphProto) -> None:
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
         part.ClearField("metadata_props")
         part.ClearField("doc_string")
-
-
-def _compare(module: nn.Module, exported: Classifier) -> float:
-    images = _probe_images(max(CHECKED_BATCH_SIZES), exported.card.resize.shape)
-    with torch.inference_mode():
-        # One at a time, so that an answer which depends on its batch-mates shows as a difference.
-        expected = np.concatenate([module(torch.from_numpy(image[None])).numpy() for image in images])
-    worst = 0.0
-    for size in CHECKED_BATCH_SIZES:
-        found = exported.run(images[-size:])
-        difference = float(np.abs(np.log(found + 1e-12) - np.log(expected[-size:] + 1e-12)).max())
-        if not difference <= TOLERANCE:
-            raise ModelError(
-                f"at batch size {size}, ONNX and PyTorch differ by {difference:.3g} in a log probability; "
-                f"the limit is {TOLERANCE:g}"
-            )
-        worst = max(worst, difference)
-    return worst
-
-
-def _probe_images(count: int, shape: tuple[int, int, int]) -> Pixels:
-    """Distinct pictures with detail at several scales: plain noise looks all alike to a deep network."""
-    height, width, channels = shape
-    random = np.random.default_rng(0)
-    images = np.zeros((count, *shape))
-    for cells in (2, 8, 32, max(height, width)):
-        grid = random.random((count, cells, cells, channels))
-        images += grid[:, np.arange(height) * cells // height][:, :, np.arange(width) * cells // width]
-    return np.clip(128 + 110 * (images - 2), 0, 255).astype(np.uint8)
 
 
 @contextlib.contextmanager

@@ -1,21 +1,30 @@
 """What an export starts from."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
+from pydantic import JsonValue
 from torch import Tensor, nn
 
 from convserve.card import ModelCard
+from convserve_export.facts import Facts
 
 
 @dataclass
 class Source:
-    """A network from normalised float32 [N, C, H, W] to logits, with all that is needed to feed and read it."""
+    """A network from normalised float32 [N, C, H, W] to scores, with all that is needed to feed and read it."""
 
     network: nn.Module
     mean: list[float]  # for each channel, on a 0 to 1 scale
     std: list[float]
     card: ModelCard
+    bgr: bool = False  # the network takes blue first; `mean` and `std` are red first all the same
+
+    @classmethod
+    def of(cls, network: nn.Module, facts: Facts, name: str, provenance: dict[str, JsonValue]) -> Self:
+        card, mean, std = facts.settle(name, provenance)
+        return cls(network, mean, std, card, bool(facts.bgr))
 
 
 class Normalise(nn.Module):

@@ -49,3 +49,41 @@ def test_nothing_is_written_if_onnx_and_pytorch_differ(tmp_path, layer, batch_si
     with pytest.raises(ModelError, match=f"not written: at batch size {batch_size}, ONNX and PyTorch differ"):
         export(source(layer), tmp_path / "m.onnx")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["the old model"]
+
+
+class Ends(nn.Module):
+    def __init__(self, outputs, ending):
+        super().__init__()
+        self.dense, self.ending = nn.Linear(3 * 6 * 10, outputs), ending
+
+    def forward(self, x):
+        return self.ending(self.dense(x.flatten(1)))
+
+
+@pytest.mark.parametrize(
+    ("outputs", "ending", "expected"),
+    [
+        (3, lambda z: (z.softmax(1)[..., None, None], z), lambda z: z.softmax(1)),
+        (1, lambda z: z.sigmoid().squeeze(1), lambda z: torch.cat([(-z).sigmoid(), z.sigmoid()], 1)),
+        (1, lambda z: {"logits": z}, lambda z: torch.cat([(-z).sigmoid(), z.sigmoid()], 1)),
+    ],
+)
+def test_a_networks_own_softmax_or_sigmoid_is_not_applied_twice(tmp_path, outputs, ending, expected):
+    network, picture = Ends(outputs, ending), np.array(scene(10, 6))
+    card = ModelCard(labels=list("abc")[: max(outputs, 2)], resize=ResizeRule(height=6, width=10))
+    export(Source(network, [0] * 3, [1] * 3, card), tmp_path / "m.onnx")
+    logits = network.dense(torch.tensor(picture / 255, dtype=torch.float32).permute(2, 0, 1).reshape(1, -1))
+    assert Classifier(tmp_path / "m.onnx").run(picture[None]) == pytest.approx(expected(logits).detach().numpy(), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("network", "words"),
+    [
+        (Ends(4, lambda z: z), "gives 4 scores, but there are 3 labels"),
+        (Ends(3, torch.sigmoid), "ends in a sigmoid"),
+        (nn.Conv2d(1, 3, 3), "fails on a 3x6x10 picture.*--grey"),
+    ],
+)
+def test_a_network_that_does_not_fit_its_card_is_refused(tmp_path, network, words):
+    with pytest.raises(ModelError, match=words):
+        export(Source(network, MEAN, STD, source().card), tmp_path / "m.onnx")

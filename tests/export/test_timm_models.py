@@ -10,7 +10,10 @@ from safetensors.torch import save_file
 from convserve import Classifier
 from convserve.card import ResizeRule
 from convserve.errors import ModelError
+from convserve_export.facts import Facts
+from convserve_export.labels import Labels
 from convserve_export.timm_models import load_timm
+from convserve_export.weights import Weights
 from kit import serving
 
 
@@ -39,6 +42,17 @@ def test_a_thousand_classes_are_not_taken_for_imagenet(tmp_path):
 def test_preprocessing_that_cannot_be_reproduced_is_refused(tmp_path):
     with pytest.raises(ModelError, match="cannot reproduce the preprocessing"):
         load_timm(published(tmp_path, preprocessing={"crop_mode": "border"}, label_names=["a", "b"]))
+
+
+def test_an_architecture_takes_the_users_weights_labels_and_normalisation(tmp_path):
+    state = timm.create_model("test_resnet", num_classes=2).state_dict()
+    torch.save(state, tmp_path / "w.pt")
+    given, weights = Facts(labels=Labels(["ant", "bee"]), mean=[0], std=[1]), Weights(tmp_path / "w.pt")
+    source = load_timm("timm/test_resnet", given, weights)
+    torch.testing.assert_close(source.network.state_dict(), state)
+    assert (source.card.labels, source.mean, source.card.resize.height) == (["ant", "bee"], [0, 0, 0], 160)
+    with pytest.raises(ModelError, match="add --labels FILE --mean"):
+        load_timm("timm/test_resnet", weights=weights)
 
 
 def test_an_unknown_name_is_refused():

@@ -7,8 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from convserve.images import Pixels
-from convserve_export.optimize.graphs import Floats, batches, in_lanes, name_of, run, session_for, up_to
+from convserve_export.graphs import Floats, name_of, up_to
 from convserve_export.optimize.layers import Layer
+from convserve_export.optimize.running import batches, in_lanes, run, session_for
 
 Grid = tuple[np.float32, np.uint8]  # step and zero point
 

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from convserve.images import Pixels
 from convserve.session import Probabilities
+from convserve_export.graphs import Floats, input_shape
 from convserve_export.optimize.cascade_graph import Size, join, margins, seen_by
-from convserve_export.optimize.graphs import Floats, input_shape, predict
 from convserve_export.optimize.measures import seconds_per_image
+from convserve_export.optimize.running import predict
 from convserve_export.optimize.variants import Network, Variant, stage_of, variants_of
 
 # The part of the allowed loss that each cascade may spend on the calibration pictures. Two are enough: the more

@@ -6,7 +6,8 @@ import onnx_ir as ir
 from convserve.card import INPUT_NAME, OUTPUT_NAME
 from convserve.images import Pixels
 from convserve.session import Probabilities
-from convserve_export.optimize.graphs import Floats, add_node, input_shape, name_of, predict, tidy
+from convserve_export.graphs import Floats, add_node, input_shape, name_of, tidy
+from convserve_export.optimize.running import predict
 
 Size = tuple[int, int]  # height and width
 

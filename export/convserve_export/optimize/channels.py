@@ -7,8 +7,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from convserve.images import Pixels
+from convserve_export.graphs import Floats, name_of, tidy
 from convserve_export.optimize.calibration import observe
-from convserve_export.optimize.graphs import Floats, name_of, tidy
 from convserve_export.optimize.layers import Layer, layers_of
 
 # Each keeps channels apart, and commutes with a positive scale.

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from convserve.commands.options import DeviceOption
 from convserve.errors import ConvserveError
 
 if TYPE_CHECKING:
@@ -28,11 +29,13 @@ def command(
             help="Also try a cheap first stage that answers when it is sure: a smaller model, or a lower resolution.",
         ),
     ] = None,
+    device: DeviceOption = "auto",
 ) -> None:
     """Write the fastest variant of a model that keeps its accuracy.
 
-    Variants (exact rewrites, int8, and a cascade on request) are timed on this machine, and scored on pictures that
-    played no part in making them. If none is both faster and accurate enough, the output is the fp32 model.
+    Variants are timed on this machine's device, and scored on pictures that played no part in making them: on the CPU
+    exact rewrites, int8, and a cascade on request; on a GPU fp16. If none is both faster and accurate enough, the
+    output is the fp32 model.
     """
     for option, share in (("--keep", keep), ("--agree", agree)):
         if not 0 < share <= 1:
@@ -42,7 +45,10 @@ def command(
     from convserve_export.optimize.search import optimize
 
     first = None if cascade is None else int(cascade) if cascade.isdecimal() else Path(cascade)
-    _show(optimize(model, data, out, calibrate=calibrate, keep=keep, agree=agree, force=force, cascade=first), out)
+    record = optimize(
+        model, data, out, calibrate=calibrate, keep=keep, agree=agree, force=force, cascade=first, device=device
+    )
+    _show(record, out)
 
 
 def _show(record: "Optimization", out: Path) -> None:
@@ -74,4 +80,4 @@ def _show(record: "Optimization", out: Path) -> None:
     for trial in record.trials[1:]:
         print(printable(f"{trial.name}: {'; '.join(trial.recipe)}"))
     print(f"\n{record.reason}")
-    print(printable(f"Wrote {out} ({record.chosen}, {out.stat().st_size / 1e6:.1f} MB)."))
+    print(printable(f"Wrote {out} ({record.chosen} for {record.device}, {out.stat().st_size / 1e6:.1f} MB)."))

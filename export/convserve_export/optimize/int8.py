@@ -6,8 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from convserve.images import Pixels
+from convserve_export.graphs import add_node, name_of, only_reader, tidy
 from convserve_export.optimize.calibration import Grid, observe
-from convserve_export.optimize.graphs import add_node, name_of, only_reader, tidy
 from convserve_export.optimize.layers import Layer, layers_of
 from convserve_export.optimize.rounding import round_layer
 

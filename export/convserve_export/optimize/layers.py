@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
-from convserve_export.optimize.graphs import Floats, add_constant, constant
+from convserve_export.graphs import Floats, add_constant, constant
 
 
 @dataclass

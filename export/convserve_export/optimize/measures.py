@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from convserve.images import Pixels
 from convserve.session import Probabilities
-from convserve_export.optimize.graphs import BATCH, Floats, run, session_for
+from convserve_export.graphs import Floats
+from convserve_export.optimize.running import BATCH, run, session_for
 
 FASTER = 0.98  # a smaller gain than this is lost in the timing noise
 _Z = 1.96

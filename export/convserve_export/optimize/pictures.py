@@ -13,7 +13,7 @@ from convserve.errors import DataError, ImageError
 from convserve.images import Pixels
 from convserve.pixels import to_pixels
 from convserve.terminal import note
-from convserve_export.optimize.graphs import in_lanes
+from convserve_export.optimize.running import in_lanes
 
 MOST_CALIBRATION = 256
 

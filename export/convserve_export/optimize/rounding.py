@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from convserve_export.graphs import Floats
 from convserve_export.optimize.calibration import Moments
-from convserve_export.optimize.graphs import Floats
 from convserve_export.optimize.layers import Layer
 
 # x86 without VNNI adds two uint8 x int8 products in 16 bits, with saturation. 2 * 255 * 64 = 32640 always fits.

@@ -8,50 +8,66 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve.card import Trial
-from convserve.errors import DataError
-from convserve.terminal import progress
-from convserve_export.optimize.graphs import batches, in_lanes, run, session_for
+from convserve.devices import Device
+from convserve.errors import DataError, ModelError
+from convserve.terminal import note, progress
 from convserve_export.optimize.measures import FASTER, divergences, kept_share, wilson_interval
 from convserve_export.optimize.pictures import Pictures
+from convserve_export.optimize.running import batches_for, in_lanes, run, session_for
 from convserve_export.optimize.variants import Variant
 
 FEWEST_IMAGES = 300
 _TURN = 16  # pictures; variants take turns, so that other work on the machine hits all alike
 
 
-def score(variants: Sequence[Variant], pictures: Pictures) -> tuple[list[Trial], int]:
-    """A trial for each variant, of which the first is the original, and the number of pictures that were scored."""
-    sessions = [session_for(variant.model) for variant in variants]
+def score(variants: Sequence[Variant], pictures: Pictures, device: Device = "cpu") -> tuple[list[Trial], int]:
+    """A trial for each variant, of which the first is the original, and the number of pictures that were scored.
+
+    A variant whose output is not finite for some picture has no trial, as a server would refuse that picture.
+    """
+    sessions = [session_for(variant.model, device) for variant in variants]
     for session in sessions:  # a first run sets up memory
-        run(session, batches(pictures.calibration)[0])
+        run(session, batches_for(pictures.calibration, device)[0])
 
     def turn(start: int) -> tuple[NDArray[Any], ...] | None:
-        """The pictures' positions, and [variants, pictures] of answers, divergences and seconds."""
+        """The pictures' positions, and [variants, pictures] of answers, confidences, divergences and seconds."""
         read = {at: pictures.for_scoring(at) for at in range(start, min(start + _TURN, len(pictures.scoring)))}
         usable = {at: pixels for at, pixels in read.items() if pixels is not None}
         if not usable:
             return None
-        work, outputs, seconds = batches(np.array(list(usable.values()))), [], []
+        work, outputs, seconds = batches_for(np.array(list(usable.values())), device), [], []
         for session in sessions:
             began = time.perf_counter()
-            outputs.append(np.concatenate([run(session, batch)[0] for batch in work]))
-            seconds.append([(time.perf_counter() - began) / len(usable)] * len(usable))
+            outputs.append(np.concatenate([run(session, batch)[0] for batch in work])[: len(usable)])
+            seconds.append([(time.perf_counter() - began) / sum(map(len, work))] * len(usable))
         apart = [divergences(outputs[0], each) for each in outputs]
-        return np.array(list(usable)), np.argmax(outputs, axis=2), np.array(apart), np.array(seconds)
+        return (
+            np.array(list(usable)),
+            np.argmax(outputs, axis=2),
+            np.max(outputs, axis=2),
+            np.array(apart),
+            np.array(seconds),
+        )
 
     starts = range(0, len(pictures.scoring), _TURN)
-    turns = [each for each in progress(in_lanes(turn, starts), len(starts), "Scoring") if each]
+    turns = [each for each in progress(in_lanes(turn, starts, device), len(starts), "Scoring") if each]
     if not turns:
         raise DataError(
             f"no picture in {pictures.scoring_folder} is left to score on: each is unreadable or used for calibration"
         )
-    positions, answers, apart, seconds = (np.concatenate(parts, axis=-1) for parts in zip(*turns, strict=True))
+    positions, answers, sureness, apart, seconds = (np.hstack(parts) for parts in zip(*turns, strict=True))
     right = None if pictures.truths is None else answers == np.array(pictures.truths)[positions]
     if right is not None and not right[0].any():
         raise DataError(f"the original gets no picture in {pictures.scoring_folder} right; check the folders' names")
 
     trials = []
     for row, variant in enumerate(variants):
+        if overflows := np.count_nonzero(~np.isfinite(apart[row])):
+            fault = f"{variant.name} gives no finite probabilities for {overflows} of the pictures"
+            if not row:
+                raise ModelError(f"the original in {fault}")
+            note(f"{fault}, so it is ruled out.")
+            continue
         agreement = float(np.mean(answers[row] == answers[0]))
         top1, kept, interval = None, None, wilson_interval(agreement, len(positions))
         if right is not None:
@@ -63,6 +79,7 @@ def score(variants: Sequence[Variant], pictures: Pictures) -> tuple[list[Trial],
                 ms_per_image=1e3 * seconds[row].mean(),
                 divergence=apart[row].mean(),
                 agreement=agreement,
+                confidence=sureness[row].mean(),
                 top1=top1,
                 kept=kept,
                 interval=interval if row else (1, 1),

@@ -10,17 +10,20 @@ import onnx_ir as ir
 from convserve.card import Accuracy, ModelCard, Optimization
 from convserve.classifier import Classifier
 from convserve.cpus import cpu_budget
+from convserve.devices import Device
 from convserve.errors import ModelError
 from convserve.files import replacing
-from convserve.report import layer_report
-from convserve.terminal import note
 from convserve.model_file import save_model
+from convserve.report import layer_report
+from convserve.session import device_of, open_session
+from convserve.terminal import note
+from convserve_export.graphs import editable
 from convserve_export.optimize.cascade import FirstStage, cascades
 from convserve_export.optimize.cascade_graph import at_resolution
-from convserve_export.optimize.graphs import editable, predict
 from convserve_export.optimize.pictures import choose_pictures
+from convserve_export.optimize.running import predict
 from convserve_export.optimize.scoring import choose, score
-from convserve_export.optimize.variants import Network, stage_of, variants_of
+from convserve_export.optimize.variants import Network, gpu_variants_of, stage_of, variants_of
 
 _OLDEST_OPSET = 18  # for Resize with axes
 _LEAST_TOLERANCE = 0.002  # nats
@@ -36,6 +39,7 @@ def optimize(
     agree: float,
     force: bool = False,
     cascade: Path | int | None = None,
+    device: Device = "cpu",
 ) -> Optimization:
     """Write the fastest variant of `source` that is accurate enough on `data`, and return the record in its card.
 
@@ -43,6 +47,12 @@ def optimize(
     """
     paths = [source, cascade] if isinstance(cascade, Path) else [source]
     cards = [_card(path) for path in paths]
+    device = device_of(open_session(source, device))
+    if device != "cpu" and cascade is not None:
+        raise ModelError(
+            f"a cascade varies its second batch's size, which {device} would plan anew each time; "
+            "leave out --cascade, or add --device cpu"
+        )
     if out.exists() and any(map(out.samefile, paths)):
         raise ModelError(f"--out {out} is also an input, which would be lost; choose another name")
     card, models = cards[0], _load(paths)
@@ -61,14 +71,15 @@ def optimize(
         note(f"Calibrating {source.name} on {len(pictures.calibration)} images from {pictures.calibration_folder}")
         network = Network(models[0], pictures.calibration, predict(models[0], pictures.calibration))
         # A divergence of x nats tends to cost well under x of the top-1.
-        variants = variants_of(network, tolerance=max(1 - keep, _LEAST_TOLERANCE))
+        tolerance = max(1 - keep, _LEAST_TOLERANCE)
+        variants = variants_of(network, tolerance) if device == "cpu" else gpu_variants_of(network, tolerance, device)
         if first:
             note(f"Calibrating the first stage, {first.name}")
             variants += cascades(first, source, network, variants, required, labelled)
-        note(f"Scoring {len(variants)} variants on {pictures.scoring_folder}")
-        trials, images = score(variants, pictures)
+        note(f"Scoring {len(variants)} variants on {pictures.scoring_folder}, on the {device} device")
+        trials, images = score(variants, pictures, device)
         best, reason = choose(trials, {each.name for each in variants if each.exact}, required, images, force)
-        chosen = variants[trials.index(best)]
+        chosen = next(each for each in variants if each.name == best.name)
 
         card.optimization = Optimization(
             source=source.name,
@@ -81,10 +92,13 @@ def optimize(
             calibration_data=pictures.calibration_folder.resolve().name,
             calibration_images=len(pictures.calibration),
             machine=f"{platform.machine()}, {cpu_budget()} cores",
+            device=device,
             trials=trials,
         )
         if best.top1 is not None:
-            card.accuracy = Accuracy(top1=best.top1, images=images, data=card.optimization.data)
+            card.accuracy = Accuracy(
+                top1=best.top1, images=images, data=card.optimization.data, confidence=best.confidence
+            )
         elif not chosen.exact:
             card.accuracy = None  # it was the original's
         if chosen is variants[0]:
@@ -92,12 +106,14 @@ def optimize(
         else:
             card.stages = chosen.stages or [stage_of(source.name, source, network.model)]
             save_model(ir.to_proto(chosen.model), card, draft)
-        Classifier(draft, "cpu")  # the checks that a server makes
+        Classifier(draft, device)  # the checks that a server makes
     return card.optimization
 
 
 def _card(path: Path) -> ModelCard:
     card = Classifier(path, "cpu").card
+    if card.stages and not card.optimization:
+        raise ModelError(f"{path} loops over its pictures, which hides its layers; give its source an open batch size")
     if card.stages:
         raise ModelError(f"{path} is already optimised; start from its source, {card.stages[-1].name}")
     return card

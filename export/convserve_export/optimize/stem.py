@@ -3,8 +3,9 @@
 import numpy as np
 import onnx_ir as ir
 
-from convserve_export.optimize.graphs import Floats, add_node, input_shape, name_of, predict, tidy, up_to
+from convserve_export.graphs import Floats, add_node, input_shape, name_of, tidy, up_to
 from convserve_export.optimize.layers import Layer, layers_of
+from convserve_export.optimize.running import predict
 
 
 def fold_stem(model: ir.Model, blocks: bool = False, whole_numbers: bool = False) -> ir.Model | None:

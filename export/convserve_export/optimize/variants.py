@@ -7,15 +7,19 @@ import numpy as np
 import onnx_ir as ir
 
 from convserve.card import Stage
+from convserve.devices import Device
+from convserve.errors import DeviceError, ModelError
 from convserve.images import Pixels
 from convserve.report import layer_report
 from convserve.session import Probabilities
 from convserve.terminal import note, progress
+from convserve_export.graphs import input_shape, name_of, up_to
 from convserve_export.optimize.channels import drop_dead_channels, equalise
-from convserve_export.optimize.graphs import input_shape, name_of, predict, up_to
+from convserve_export.optimize.fp16 import SUMMING, Halver
 from convserve_export.optimize.int8 import CLIP_COSTS, Quantiser, quantisable
 from convserve_export.optimize.layers import layers_of
 from convserve_export.optimize.measures import FASTER, divergences, seconds_per_image
+from convserve_export.optimize.running import predict
 from convserve_export.optimize.stem import fold_stem
 
 _FOLDED, _BLOCKS = "normalisation folded into the stem", "space-to-depth stem"
@@ -40,10 +44,10 @@ class Network:
     pixels: Pixels
     reference: Probabilities
 
-    def divergence(self, model: ir.Model, count: int) -> float:
+    def divergence(self, model: ir.Model, count: int, device: Device = "cpu") -> float:
         """The mean on the `count` pictures with the least sure answers, where a small error shows best."""
         probes = np.argsort(self.reference.max(axis=1), kind="stable")[:count]
-        return float(divergences(self.reference[probes], predict(model, self.pixels[probes])).mean())
+        return float(divergences(self.reference[probes], predict(model, self.pixels[probes], device)).mean())
 
 
 def stage_of(name: str, source: Path, model: ir.Model, share: float = 1.0) -> Stage:
@@ -67,6 +71,25 @@ def variants_of(network: Network, tolerance: float | None) -> list[Variant]:
         note("There is no int8 variant: the model has no float32 Conv or Gemm before its last layer.")
         return variants
     return variants + _in_int8(_with_int8_stem(pruned, network.pixels), network, tolerance)
+
+
+def gpu_variants_of(network: Network, tolerance: float, device: Device) -> list[Variant]:
+    """The original and fp16. If that diverges by more than `tolerance` nats, also one with its sums in float32."""
+    original, halver = Variant("fp32", network.model, exact=True), Halver(network.model, network.pixels)
+    if not halver.has_work:
+        note("There is no fp16 variant: the model has no float32 Conv, Gemm or MatMul that fits in float16.")
+        return [original]
+    recipe = ["weights and activations in float16"]
+    recipe += [f"left in float32, as too large: {', '.join(halver.too_large)}"] if halver.too_large else []
+    whole = Variant("fp16", halver.build(), recipe)
+    try:
+        if network.divergence(whole.model, _PROBES, device) <= tolerance:
+            return [original, whole]
+    except (DeviceError, ModelError) as error:
+        note(f"There is no fp16 variant: {error}")
+        return [original]
+    careful = [*recipe, "pooling, normalisation and the last layer in float32"]
+    return [original, whole, Variant("fp16 + float", halver.build((*SUMMING, halver.last_layer)), careful)]
 
 
 def _fastest(start: Variant, rewrites: dict[str, ir.Model | None], pixels: Pixels) -> Variant:

@@ -8,7 +8,8 @@ from PIL import Image
 
 from convserve.card import ModelCard, ResizeRule
 from convserve.model_file import save_model
-from convserve_export.optimize.graphs import editable, predict
+from convserve_export.graphs import editable
+from convserve_export.optimize.running import predict
 
 LABELS = ["a", "b", "c", "d"]
 SIZE = 24

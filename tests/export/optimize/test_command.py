@@ -26,8 +26,8 @@ def data(class_folders, tmp_path_factory):
 def last_variant_wins(monkeypatch):
     """Times are made up, so that what is written does not depend on this machine's speed."""
 
-    def score(variants, pictures):
-        trials, images = scoring.score(variants, pictures)
+    def score(*arguments):
+        trials, images = scoring.score(*arguments)
         return [each.model_copy(update={"ms_per_image": 0.5**row}) for row, each in enumerate(trials)], images
 
     monkeypatch.setattr(search, "score", score)
@@ -48,7 +48,9 @@ def test_the_command_prints_and_records_what_it_tried(source, data, tmp_path):
         assert row.startswith(trial.name)
         assert all(text in row for text in (" 300 ", f"{trial.kept:.1%}", f"{trial.interval[0]:.1%}-"))
     assert record.reason in printed
-    assert json.loads(convserve("eval", out, data, "--json").stdout)["top1"] == card.accuracy.top1 >= 0.95
+    measured = json.loads(convserve("eval", out, data, "--json").stdout)
+    assert measured["top1"] == card.accuracy.top1 >= 0.95
+    assert card.accuracy.confidence == pytest.approx(measured["confidence"], abs=1e-4)  # the drift alert's reference
     assert str(data.parent) not in card.model_dump_json()
     assert source.read_bytes() == before
     assert list(out.parent.iterdir()) == [out]

@@ -4,12 +4,13 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
+from convserve_export.graphs import up_to
 from convserve_export.optimize.calibration import Moments, Range
-from convserve_export.optimize.graphs import predict, up_to
 from convserve_export.optimize.int8 import Quantiser
 from convserve_export.optimize.layers import layers_of
 from convserve_export.optimize.measures import divergences
 from convserve_export.optimize.rounding import round_layer
+from convserve_export.optimize.running import predict
 from convserve_export.optimize.stem import fold_stem
 from convserve_export.optimize.variants import Network, variants_of
 

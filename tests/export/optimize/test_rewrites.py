@@ -4,9 +4,10 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from convserve_export.graphs import up_to
 from convserve_export.optimize.channels import drop_dead_channels, equalise
-from convserve_export.optimize.graphs import predict, up_to
 from convserve_export.optimize.layers import layers_of
+from convserve_export.optimize.running import predict
 from convserve_export.optimize.stem import fold_stem
 
 STEMS = [

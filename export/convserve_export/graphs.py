@@ -1,9 +1,8 @@
-"""Reading, editing and running ONNX graphs. An edit works on a clone, which shares the weights that it leaves alone."""
+"""Reading and editing ONNX graphs. An edit works on a clone, which shares the weights that it leaves alone."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -11,26 +10,19 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 from onnx_ir.passes import common as passes
 
-from convserve.card import INPUT_NAME
-from convserve.cpus import cpu_budget
-from convserve.errors import ModelError
-from convserve.images import Pixels
-from convserve.session import InferenceSession, one_line, open_session
-
-T = TypeVar("T")
-R = TypeVar("R")
 Floats = NDArray[np.float32]
 
-BATCH = 4  # the middle of what a server's lane takes
-_MOST_LANES = 8  # each holds a batch's activations
 
-
-def editable(proto: onnx.ModelProto, opset: int) -> ir.Model:
-    """The model at `opset`, with every constant as an initializer and no inner shapes for an edit to outdate."""
+def editable(proto: onnx.ModelProto, opset: int | None = None) -> ir.Model:
+    """The model at `opset` or its own, with every constant an initializer and no inner shapes for edits to outdate."""
     model = ir.from_proto(proto)
+    if "ai.onnx" in model.opset_imports:  # another spelling of the default domain
+        model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
+    opset = opset or model.opset_imports[""]
     if model.opset_imports[""] != opset:
         model = ir.from_proto(onnx.version_converter.convert_version(proto, opset))
-    model.ir_version = max(model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)], ignore_unknown=True)
+    model.ir_version = max(model.ir_version, needed, 4)  # before version 4, constants had to be inputs as well
     ir.passes.Sequential(
         passes.InlinePass(),
         passes.RemoveInitializersFromInputsPass(),
@@ -69,10 +61,12 @@ def add_constant(graph: ir.Graph, name: str, array: ArrayLike) -> ir.Value:
     return value
 
 
-def add_node(graph: ir.Graph, op: str, *inputs: ir.Value | ArrayLike | None, **attributes: Any) -> ir.Value:
+def add_node(
+    graph: ir.Graph, op: str, *inputs: ir.Value | ArrayLike | None, name: str | None = None, **attributes: Any
+) -> ir.Value:
     """Append a node and return its output. Inputs that are arrays become initializers."""
     values = [x if x is None or isinstance(x, ir.Value) else add_constant(graph, op, x) for x in inputs]
-    return ir.node(op, values, attributes, graph=graph).outputs[0]
+    return ir.node(op, values, attributes, name=name, graph=graph).outputs[0]
 
 
 def only_reader(value: ir.Value, *ops: str) -> ir.Node | None:
@@ -93,33 +87,3 @@ def up_to(model: ir.Model, tensors: Sequence[str]) -> ir.Model:
     values = ir.convenience.create_value_mapping(model.graph)
     model.graph.outputs[:] = [values[name] for name in tensors]
     return tidy(model)
-
-
-def session_for(model: ir.Model) -> InferenceSession:
-    """A session of one thread, as in a server's lane."""
-    return open_session(ir.to_proto(model).SerializeToString())
-
-
-def in_lanes(work: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-    """`work` on every item, one lane for each core, in order. Only one result for each lane waits in memory."""
-    lanes = min(cpu_budget(), _MOST_LANES)
-    with ThreadPoolExecutor(lanes) as pool:
-        for start in range(0, len(items), lanes):
-            yield from pool.map(work, items[start : start + lanes])
-
-
-def batches(pixels: Pixels, size: int = BATCH) -> list[Pixels]:
-    return [pixels[start : start + size] for start in range(0, len(pixels), size)]
-
-
-def run(session: InferenceSession, pixels: Pixels) -> list[NDArray[Any]]:
-    try:
-        return list(session.run(None, {INPUT_NAME: pixels}))
-    except Exception as error:  # onnxruntime's errors share no base class
-        raise ModelError(f"the model failed to run: {one_line(error)}") from None
-
-
-def predict(model: ir.Model, pixels: Pixels) -> NDArray[Any]:
-    """The model's output for any number of pictures."""
-    session = session_for(model)
-    return np.concatenate(list(in_lanes(lambda batch: run(session, batch)[0], batches(pixels))))

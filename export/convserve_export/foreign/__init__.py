@@ -1,0 +1,1 @@
+"""An ONNX classifier that another tool wrote becomes a model file. None of this needs PyTorch."""

@@ -1,0 +1,186 @@
+"""Label files as people save them: lines, a JSON list or map, or a table.
+
+The caller checks the count against the model's output, so a line that was wrongly kept or dropped cannot go unseen.
+"""
+
+import ast
+import csv
+import io
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from convserve.errors import DataError
+
+# Column headings and JSON keys, without case, spaces or punctuation. Those for names are in order of preference.
+_NAME_WORDS = (
+    *("displayname", "classname", "classnames", "labelname", "categoryname", "name", "names"),
+    *("id2label", "idxtoclass", "label2id", "classtoidx"),
+    *("label", "labels", "class", "classes", "category", "categories", "description"),
+)
+_NUMBER_WORDS = ("index", "idx", "id", "classid", "classindex", "labelid", "number")
+_WORDNET_ID = re.compile(r"n\d{8}")
+_NUMBERED = re.compile(r"(\d+|n\d{8})(?:\s*[:=)]\s*|\.?\s+)(\S.*)")
+_DELIMITERS = "\t;,|"
+
+
+class Labels(NamedTuple):
+    names: list[str]  # in the order of the model's outputs
+    ids: list[str] | None = None  # such as n01443537
+
+
+def read_labels(path: Path) -> Labels:
+    content = path.read_bytes()
+    try:
+        return parse_labels(content.decode(json.detect_encoding(content)), path.suffix.lower() in (".csv", ".tsv"))
+    except UnicodeDecodeError:
+        raise DataError(f"{path} is not UTF-8 text; save it as UTF-8, with one class name on each line") from None
+    except (ValueError, csv.Error) as error:
+        raise DataError(f"cannot read the labels in {path}: {error}") from None
+
+
+def parse_labels(text: str, is_table: bool = False) -> Labels:
+    """Raises ValueError with the cause. Text counts as a table without `is_table` if it has a column of numbers."""
+    text = text.strip()
+    if re.match(r"\{|\[\s*[\[\]{\"'\d]", text):
+        return _from_table(*_table_of(_literal(text)))
+    lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("# ")]
+    delimiter = max(_DELIMITERS, key=lambda each: sum(each in line for line in lines))
+    table = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    rows = [cells for row in table if any(cells := [cell.strip() for cell in row]) and not cells[0].startswith("# ")]
+    if len(lines) == len(rows) == 1:  # cat, dog, bird
+        return _from_table([], [[cell] for cell in rows[0] if cell])
+    # In plain lines a comma is part of the name, as in "tench, Tinca tinca".
+    keyed = sum(len(row) > 1 and any(map(_is_key, (row[0], row[-1]))) for row in rows)
+    if is_table or keyed > len(rows) / 2:
+        return _from_table(*_split_heading(rows))
+    return _from_table([], _split_numbered(lines))
+
+
+def _literal(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        try:
+            return ast.literal_eval(text)  # as Python prints a list or a dictionary
+        except (ValueError, SyntaxError, TypeError):
+            raise ValueError(f"it is not valid JSON: {error}") from None
+
+
+def _table_of(found: Any) -> tuple[list[str], list[list[str]]]:
+    """A list or a map, as a heading and rows."""
+    if isinstance(found, dict):
+        inner = {_word(key): value for key, value in found.items() if isinstance(value, list | dict)}
+        if key := next((word for word in _NAME_WORDS if word in inner), None):
+            return _table_of(inner[key])
+        if all(isinstance(value, int) for value in found.values()):
+            found = [{"index": number, "name": name} for name, number in found.items()]
+        else:
+            found = [{"index": key} | _record(value) for key, value in found.items()]
+    if not isinstance(found, list):
+        raise ValueError("it holds neither a list nor a map")
+    records = [_record(entry) for entry in found]
+    keys = list(dict.fromkeys(key for record in records for key in record))
+    return list(map(str, keys)), [[_cell(record.get(key)) for key in keys] for record in records]
+
+
+def _record(entry: Any) -> dict[str, Any]:
+    if isinstance(entry, dict):
+        return entry
+    if isinstance(entry, list | tuple) and len(entry) == 2:  # ["n01440764", "tench"]
+        return dict(zip(("id", "name") if _is_key(str(entry[0])) else ("name", "id"), entry, strict=True))
+    return {"name": entry}
+
+
+def _cell(value: Any) -> str:
+    if value is None or isinstance(value, list | tuple | dict):
+        return ""
+    return str(value).strip()
+
+
+def _split_numbered(lines: list[str]) -> list[list[str]]:
+    """Take the number off "0 cat" and the id off "n01440764 tench", but leave "1 euro" and "2 euro" whole."""
+    rows = [list(match.groups()) for line in lines if (match := _NUMBERED.fullmatch(line))]
+    keys = [key for key, _ in rows]
+    counted = sorted(map(_number, keys), key=lambda number: number or 0) == list(range(len(rows)))
+    distinct = len({name for _, name in rows}) > 0.9 * len(rows)
+    if len(rows) == len(lines) and distinct and (counted or all(map(_WORDNET_ID.fullmatch, keys))):
+        return rows
+    return [[line] for line in lines]
+
+
+def _from_table(heading: list[str], rows: list[list[str]]) -> Labels:
+    if not rows:
+        raise ValueError("there are none")
+    width = max(map(len, rows))
+    columns = [[row[at] if at < len(row) else "" for row in rows] for at in range(width)]
+    headings = [_word(heading[at]) if at < len(heading) else "" for at in range(width)]
+    numbers = [at for at, column in enumerate(columns) if None not in map(_number, column)]
+    ids = [at for at, column in enumerate(columns) if all(map(_WORDNET_ID.fullmatch, column))]
+    texts = [at for at, column in enumerate(columns) if at not in numbers + ids and any(column)]
+
+    candidates = texts or ids or numbers  # digits and ids are names where there is nothing else
+    named = [at for word in _NAME_WORDS for at in candidates if headings[at] == word]
+    if not named and len(candidates) != 1:
+        raise ValueError("it is unclear which column holds the class names; head that column 'label'")
+    chosen = (named or candidates)[0]
+    if "" in columns[chosen]:
+        raise ValueError(f"entry {columns[chosen].index('') + 1} has no name")
+    if broken := [at for at in texts if at != chosen and _mostly_numbers(columns[at]) and not numbers]:
+        cell = next(cell for cell in columns[broken[0]] if _number(cell) is None)
+        raise ValueError(f"{cell!r} stands in a column of class numbers")
+
+    # A known heading goes before the row numbers that pandas adds. Under another, large numbers are some other figure.
+    known = [at for at in numbers if headings[at] in _NUMBER_WORDS + _NAME_WORDS]
+    others = [at for at in numbers if not headings[at] or {0, 1} & set(map(_number, columns[at]))]
+    index = next((columns[at] for at in known + others if at != chosen), None)
+    order = _order([_number(cell) or 0 for cell in index]) if index else range(len(rows))
+    return Labels([columns[chosen][at] for at in order], [columns[ids[0]][at] for at in order] if ids else None)
+
+
+def _split_heading(rows: list[list[str]]) -> tuple[list[str], list[list[str]]]:
+    """The heading row, if any, and the rows below it. Titles above it are dropped."""
+    filled = [sum(map(bool, row)) for row in rows]
+    start = next((at for at, count in enumerate(filled) if count > 1), 0)
+    if start < len(rows) - 1 and all(count > 1 for count in filled[start:]):
+        rows = rows[start:]
+    if not rows:
+        return [], []
+    first, *rest = rows
+    known = any(_word(cell) in _NAME_WORDS + _NUMBER_WORDS for cell in first) and not any(map(_is_key, first))
+    above_numbers = len(first) > 1 and any(
+        not re.search(r"\d", top) and all(map(_is_key, below)) for top, *below in zip(*rows, strict=False)
+    )
+    return (first, rest) if known or above_numbers else ([], rows)
+
+
+def _order(numbers: list[int]) -> list[int]:
+    """The rows in the order of the model's outputs."""
+    if numbers == list(range(1, len(numbers) + 1)):
+        return list(range(len(numbers)))
+    if sorted(numbers) == list(range(1, len(numbers) + 1)):
+        raise ValueError(
+            "its classes are numbered from 1 and listed out of order, so the numbers may be folder names, which "
+            "sort as 1, 10, 2; number the classes from 0, in the order of the model's outputs"
+        )
+    if missing := sorted(set(range(len(numbers))) - set(numbers)):
+        raise ValueError(f"no class has the number {missing[0]}; {len(numbers)} classes need 0 to {len(numbers) - 1}")
+    return sorted(range(len(numbers)), key=numbers.__getitem__)
+
+
+def _number(cell: str) -> int | None:
+    match = re.fullmatch(r"(\d{1,9})(?:\.0*)?", cell)
+    return int(match[1]) if match else None
+
+
+def _mostly_numbers(column: list[str]) -> bool:
+    return sum(_number(cell) is not None for cell in column) >= len(column) / 2
+
+
+def _is_key(cell: str) -> bool:
+    return _number(cell) is not None or bool(_WORDNET_ID.fullmatch(cell))
+
+
+def _word(heading: object) -> str:
+    return re.sub(r"[\W_]", "", str(heading).lower())

@@ -1,0 +1,45 @@
+"""What a network's output means, and how it becomes probabilities. A softmax is never applied twice."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convserve.errors import ModelError
+
+
+def are_probabilities(scores: NDArray[Any], last_op: str, classes: int) -> bool:
+    """Whether `scores`, [pictures, outputs] from the operator `last_op`, are probabilities and not logits.
+
+    Log probabilities count as logits, as their softmax is the probabilities. A lone output scores class 1 of 2.
+    """
+    width = scores.shape[1]
+    if classes != max(width, 2):
+        advice = {
+            1: "; a model with one output needs two, first the class for a low score",
+            classes + 1: "; if the first output is TensorFlow's background class, add a label for it",
+        }
+        raise ModelError(f"the model gives {width} scores, but there are {classes} labels{advice.get(width, '')}")
+    if not np.isfinite(scores).all():
+        raise ModelError("the model gives a score that is not a finite number; check --mean, --std and its weights")
+    if "Sigmoid" in last_op:
+        if width > 1:
+            raise ModelError(
+                "the model ends in a sigmoid, so it scores each class on its own, while convserve's probabilities sum "
+                "to 1; if a picture has only one class, export the model without the sigmoid"
+            )
+        return True
+    if last_op in ("Softmax", "QLinearSoftmax"):
+        return True
+    return bool(width > 1 and scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=2e-3))
+
+
+def as_probabilities(scores: NDArray[Any], already: bool) -> NDArray[np.float64]:
+    """What the model file must answer, worked out apart from its graph."""
+    scores = scores.astype(np.float64)
+    if scores.shape[1] == 1:
+        scores = np.hstack([1 - scores if already else 0 * scores, scores])
+    if already:
+        return scores
+    odds = np.exp(scores - scores.max(axis=1, keepdims=True))
+    return np.asarray(odds / odds.sum(axis=1, keepdims=True))
