@@ -8,13 +8,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from convserve.card import ModelCard, ResizeRule
 from convserve_export.exporter import export
 from convserve_export.timm_models import create_pretrained
-from convserve_training import data
-from convserve_training.architectures import SMALL
-from convserve_training.checkpoint import Checkpoint, Recipe
-from convserve_training.loop import fit
+from convserve_training.checkpoint import Checkpoint
+from convserve_training.choices import Choices
+from convserve_training.run import train
 
 TIMM_NAMES = {
     "resnet18": "timm/resnet18.a1_in1k",
@@ -61,23 +59,13 @@ class Models:
 
     def _train_tiny(self, path: Path) -> None:
         """Two convolutions, trained for two epochs so that top-1 can tell a wrong server from a right one."""
-        torch.manual_seed(0)
-        blocks = [
-            layer
-            for inputs in (3, 16)
-            for layer in (nn.Conv2d(inputs, 16, 5), nn.BatchNorm2d(16), nn.ReLU(), nn.MaxPool2d(2))
-        ]
-        network = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(400, 10))
-        splits = data.find_splits(self._data / "cifar10", seed=0)
-        card = ModelCard(labels=splits.labels, resize=ResizeRule(height=32, width=32))
+        layers = "conv 5x5x16, batchnorm, relu, pool, conv 5x5x16, batchnorm, relu, pool, dense"
         mean, std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # as the peers normalise
-        recipe = Recipe(arch=SMALL, epochs=2, batch_size=64, flip=True, seed=0, mean=mean, std=std, data_fingerprint="")
-        state = Checkpoint(recipe, card, network)
-        with tempfile.TemporaryDirectory() as scratch:
-            train, val = (data.load(samples, card, Path(scratch)) for samples in (splits.train, splits.val))
-            fit(state, train, val, torch.device("cpu"), Path(scratch))
-        export(state.source(), path)
-        _export_plain(network.to(memory_format=torch.contiguous_format), 32, path.with_suffix(".plain.onnx"))  # type: ignore[call-overload]
+        with tempfile.TemporaryDirectory() as run:
+            train(self._data / "cifar10", Path(run), Choices(layers, epochs=2, mean=mean, std=std), device="cpu")
+            source = Checkpoint.load(Path(run)).source()
+        export(source, path)
+        _export_plain(source.network, 32, path.with_suffix(".plain.onnx"))
 
 
 def _export_plain(network: nn.Module, size: int, path: Path) -> None:

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from convserve import Classifier
 from convserve.cli import COMMANDS
 from kit import colour_folders, colour_model, convserve, plain
 
@@ -47,13 +48,23 @@ def test_eval_scores_the_test_split_and_names_what_it_left_out(colours, tmp_path
     done = convserve("eval", colours, tmp_path, "--json")
     result = json.loads(done.stdout)
     assert (result["top1"], result["top5"], result["images"]) == (0.9, 1.0, 10)
-    assert result["classes"][0] == {"label": "red", "images": 4, "top1": 0.75}
+    assert result["classes"][0] == {"index": 0, "label": "red", "images": 4, "precision": 1.0, "recall": 0.75}
     assert "empty.png: the image is empty" in done.stderr
     assert "Top-1 90.00%" in convserve("eval", colours, tmp_path).stdout
 
 
+def test_eval_writes_a_page_and_records_its_result(tmp_path):
+    model, data = colour_model(tmp_path / "m.onnx"), colour_folders(tmp_path / "paint")
+    result = json.loads(convserve("eval", model, data, "--json", "--record", "--html", tmp_path / "m.html").stdout)
+    assert [shift["unchanged"] for shift in result["shifts"]] == [1, 1, 1]
+    assert "Top-1 100.00%" in (tmp_path / "m.html").read_text()
+    recorded = {"top1": 1, "images": 12, "data": "paint", "confidence": result["confidence"]}
+    assert Classifier(model).card.accuracy.model_dump() == recorded
+
+
 def test_a_mistake_is_one_line(colours, tmp_path):
-    assert convserve("eval", colours, tmp_path / "no", status=1).stderr == f"error: {tmp_path / 'no'} is not a folder\n"
+    (line,) = convserve("eval", colours, tmp_path / "no", status=1).stderr.splitlines()
+    assert line.startswith(f"error: {tmp_path / 'no'} does not exist")
 
 
 def test_a_missing_extra_prints_the_install_line(tmp_path):

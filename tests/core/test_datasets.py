@@ -1,7 +1,7 @@
 import pytest
 
 from convserve.card import ModelCard, ResizeRule
-from convserve.datasets import class_indices, class_samples, split_folders
+from convserve.datasets import class_indices, class_samples, read_dataset, split_folders
 from convserve.errors import DataError
 
 
@@ -51,3 +51,37 @@ def test_an_unknown_or_ambiguous_class_is_an_error(tmp_path):
         class_indices(class_samples(tmp_path), card(["cat", "dog"]))
     with pytest.raises(DataError, match="several classes called 'crane'"):
         class_indices(class_samples(tmp_path), card(["crane", "crane"], ["n1", "n2"]))
+
+
+def test_what_is_passed_over_is_counted(tmp_path, capsys):
+    touch(tmp_path, "train/cat/1.jpg", "train/cat/._1.jpg", "train/loose.jpg", "test/cat/1.jpg", "unsorted/2.jpg")
+    (tmp_path / "train" / "dog").mkdir()
+    assert {split: len(samples) for split, samples in read_dataset(tmp_path).splits.items()} == {"train": 1, "test": 1}
+    notes = capsys.readouterr().err
+    assert "Skipped 3 that" in notes
+    assert f"Ignored {tmp_path / 'unsorted'}" in notes
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("training_set", "test_set"), ("Train Data", "Test Data"), ("seg_train/seg_train", "seg_test/seg_test")],
+)
+def test_splits_as_archives_name_them(tmp_path, train, test):
+    touch(tmp_path, f"{train}/cat/1.jpg", f"{test}/dog/1.jpg")
+    splits = read_dataset(tmp_path).splits
+    assert {split: samples[0].name for split, samples in splits.items()} == {"train": "cat", "test": "dog"}
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["train/steam/1.jpg", "bus/1.jpg"], "may be a split, or a class like 'bus'"),
+        (["train/1.jpg", "test/1.jpg"], "have no class folders"),
+        (["val/cat/1.jpg", "valid/cat/1.jpg"], "both the val split"),
+        (["1.jpg"], "no class folders with pictures"),
+    ],
+)
+def test_a_layout_that_could_be_misread_is_an_error(tmp_path, files, message):
+    touch(tmp_path, *files)
+    with pytest.raises(DataError, match=message):
+        read_dataset(tmp_path)

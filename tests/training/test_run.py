@@ -1,129 +1,204 @@
+import itertools
 import json
+import os
 import shutil
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
 
 import pytest
+import timm
 import torch
+from PIL import Image
 
 from convserve import Classifier
 from convserve.errors import DataError
-from convserve_training.augmentation import augment
+from convserve_export.source import Normalise
+from convserve_training import budget, loop
+from convserve_training.calibration import Score
 from convserve_training.checkpoint import Checkpoint
-from convserve_training.data import find_splits
-from convserve_training.run import Choices, train
-from kit import COLOURS, colour_folders, convserve, plain, serving
+from convserve_training.choices import Choices
+from convserve_training.folder import claim
+from convserve_training.run import train
+from kit import COLOURS, plain
+
+
+def same_weights(one, other, tolerance=0.0):
+    ours, theirs = one.network.state_dict(), other.network.state_dict()
+    return all(torch.allclose(ours[name], theirs[name], rtol=0, atol=tolerance) for name in theirs)
 
 
 @pytest.fixture(scope="module")
-def finished(tmp_path_factory):
-    """The data, the run, and what the command printed."""
-    folder = tmp_path_factory.mktemp("training")
-    data = colour_folders(folder / "data", each=20)
-    (data / "red" / "broken.png").write_bytes(plain("red")[:60])
-    return data, folder / "run", convserve("train", data, "--out", folder / "run", "--epochs", 6)
+def finished(tmp_path_factory, paint):
+    run = tmp_path_factory.mktemp("finished")
+    train(paint, run, Choices("small", epochs=10), device="cpu")
+    return run
 
 
-def test_a_run_leaves_a_model_that_has_learned(finished):
-    _, run, done = finished
-    assert sorted(path.name for path in run.iterdir()) == ["checkpoint.pt", "model.onnx", "report.json"]
-    assert "broken.png: the PNG image is truncated" in done.stderr
-    assert len(json.loads((run / "report.json").read_text())["epochs"]) == 6
-    with serving(run) as server:
-        assert [server.post("/predict", plain(name)).json["predictions"][0]["label"] for name in COLOURS] == [*COLOURS]
-        assert server.get("/models/model").json["accuracy"]["top1"] == 1
+def test_a_run_leaves_a_model_that_has_learned_and_a_report(finished):
+    assert {path.name for path in finished.iterdir()} == {"checkpoint.pt", "model.onnx", "report.html", "report.json"}
+    classifier, report = Classifier(finished / "model.onnx"), json.loads((finished / "report.json").read_text())
+    assert [classifier.predict(plain(name))[0].label for name in COLOURS] == [*COLOURS]
+    assert (classifier.card.accuracy.top1, classifier.card.accuracy.confidence) == (1, report["confidence"])
+    assert [epoch["number"] for epoch in report["epochs"]] == [*range(1, 11)]
+    page = (finished / "report.html").read_text()
+    for part in ("loss against epoch", "Confusion matrix", "Recall", "mistakes", "filter 31", "Calibration", "4 px"):
+        assert part in page
 
 
-def test_export_from_a_run_gives_the_same_model(finished, tmp_path):
-    _, run, _ = finished
-    convserve("export", run, "--out", tmp_path / "again.onnx")
-    first, again = Classifier(run / "model.onnx"), Classifier(tmp_path / "again.onnx")
-    assert again.card == first.card
-    assert again.predict(plain((90, 80, 70))) == first.predict(plain((90, 80, 70)))
+def test_the_model_file_is_the_checkpoint_at_its_temperature(finished):
+    state, classifier = Checkpoint.load(finished), Classifier(finished / "model.onnx")
+    pixels = torch.randint(0, 256, (4, 16, 16, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    temperature = state.history[-1].temperature
+    with torch.no_grad():
+        logits = state.network.eval()(Normalise(state.recipe.mean, state.recipe.std)(pixels))
+    assert abs(temperature - 1) > 0.1
+    assert classifier.run(pixels.numpy()) == pytest.approx((logits / temperature).softmax(dim=1).numpy(), abs=1e-4)
+    assert state.source().card.accuracy == classifier.card.accuracy
 
 
-def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(finished, tmp_path, monkeypatch):
-    data, unbroken, _ = finished
-    save = Checkpoint.save
-
-    def save_then_stop(state, run):
-        save(state, run)
-        if len(state.history) == 2:
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Checkpoint, "save", save_then_stop)
-        with pytest.raises(KeyboardInterrupt):
-            train(data, tmp_path, Choices(epochs=6))
-    train(data, tmp_path, Choices(), resume=True)
-    resumed, expected = (Checkpoint.load(run).network.state_dict() for run in (tmp_path, unbroken))
-    assert all(torch.equal(resumed[name], expected[name]) for name in expected)
+def test_after_kill_9_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(finished, paint, fit, tmp_path):
+    line = [sys.executable, "-m", "convserve", "train", paint, "--out", tmp_path, "--arch", "small", "--epochs", "10"]
+    with subprocess.Popen([*line, "--device", "cpu"], stderr=subprocess.PIPE, text=True) as process:
+        assert any(note.startswith("Epoch 2/10") for note in process.stderr)
+        process.kill()
+    assert 0 < Checkpoint.load(tmp_path).progress < 1
+    assert same_weights(fit(paint, tmp_path, "resume"), Checkpoint.load(finished))
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.pt"]
 
 
-def test_a_run_is_never_overwritten_or_resumed_as_another(finished, tmp_path):
-    data, run, _ = finished
-    before = (run / "checkpoint.pt").read_bytes()
+def test_two_processes_learn_what_one_does(paint, fit, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
+    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    options = ["--out", tmp_path, "--arch", "mlp", "--epochs", "2", "--batch-size", "8", "--precision", "fp32"]
+    done = subprocess.run(
+        [*torchrun, "-m", "convserve", "train", paint, *options, "--device", "cpu"],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    assert (done.stderr.count("2 processes"), done.stdout.count("Wrote")) == (1, 1)
+    alone = fit(paint, arch="mlp", epochs=2, batch_size=8, precision="fp32")
+    assert same_weights(Checkpoint.load(tmp_path), alone, tolerance=1e-4)
+    assert Classifier(tmp_path / "model.onnx").card.accuracy.top1 == 1
+
+
+def test_a_seed_repeats_a_run_whatever_the_test_split_holds(paint, noisy_folders, fit, tmp_path):
+    for seed in (1, 2):
+        shutil.copytree(paint, tmp_path / f"{seed}/train")
+        noisy_folders(tmp_path / f"{seed}/val", each=seed, seed=seed)
+    first, again, other = (
+        fit(tmp_path / data, arch="lenet", epochs=1, seed=seed) for data, seed in (("1", 7), ("2", 7), ("1", 8))
+    )
+    assert same_weights(first, again)
+    assert first.history[-1].temperature == again.history[-1].temperature
+    assert not same_weights(first, other, tolerance=1e-3)
+
+
+def test_a_run_is_replaced_only_when_asked_and_resumed_only_as_itself(finished, paint, noisy_folders, fit, tmp_path):
+    run = shutil.copytree(finished, tmp_path / "run")
     with pytest.raises(DataError, match="already holds a run"):
-        train(data, run, Choices())
-    with pytest.raises(DataError, match=r"--epochs is 9, but .* was started with 6"):
-        train(data, run, Choices(epochs=9), resume=True)
+        fit(paint, run)
+    with pytest.raises(DataError, match=r"--epochs is 9, but .* was started with 10"):
+        fit(paint, run, "resume", epochs=9)
     with pytest.raises(DataError, match="not those that"):
-        train(colour_folders(tmp_path), run, Choices(), resume=True)
-    assert (run / "checkpoint.pt").read_bytes() == before
+        fit(noisy_folders(tmp_path / "other", each=19, seed=1), run, "resume")
+    with pytest.raises(DataError, match="does not exist"):
+        fit(tmp_path / "typo", run, "overwrite")
+    with claim(run, "resume"), pytest.raises(DataError, match="another `convserve train`"):
+        fit(paint, run, "resume")
+    assert (run / "checkpoint.pt").read_bytes() == (finished / "checkpoint.pt").read_bytes()
+    assert fit(paint, run, "overwrite", arch="linear", epochs=1).recipe.arch == "linear"
+
+
+def test_minutes_end_the_schedule_by_the_clock(paint, fit, monkeypatch):
+    ticks, zero = itertools.count(), time.monotonic()
+    clock = SimpleNamespace(monotonic=lambda: zero + next(ticks))  # each look at it takes a second
+    monkeypatch.setattr(loop, "time", clock)
+    monkeypatch.setattr(budget, "time", clock)
+    state = fit(paint, arch="linear", minutes=1)
+    assert 30 < state.recipe.training_s < 60
+    assert sum(epoch.seconds for epoch in state.history) == pytest.approx(state.recipe.training_s, abs=4)
+    assert state.progress >= 1
+
+
+def test_divergence_is_an_error(paint, fit):
+    with pytest.raises(DataError, match="diverged"):
+        fit(paint, arch="mlp", learning_rate=1e30, epochs=2)
+
+
+def test_fp16_learns_through_its_loss_scaler(paint, fit):
+    assert fit(paint, arch="mlp", epochs=3, precision="fp16").history[-1].val_top1 == 1
+
+
+def test_the_default_network_follows_the_pictures(paint, fit, tmp_path, capsys):
+    for file in shutil.copytree(paint, tmp_path / "grey").glob("*/*"):
+        with Image.open(file) as picture:
+            picture.convert("L").save(file)
+    states = [fit(data, epochs=1) for data in (paint, tmp_path / "grey")]
+    assert [(state.recipe.arch, state.card.resize.shape) for state in states] == [
+        ("medium", (16, 16, 3)),
+        ("small", (16, 16, 1)),
+    ]
+    assert "Network: medium, from scratch" in capsys.readouterr().err
+
+
+def test_a_list_of_layers_prints_its_report_before_training(paint, fit, capsys):
+    fit(paint, arch="conv 5x5x16, pool, conv, pool, dense", size=(32, 32), epochs=1)
+    before_training = capsys.readouterr().err.partition("Epoch 1")[0]
+    assert ["conv1", "Conv", "16x28x28", "5x5", "1,216", "940,800"] in [
+        line.split()[:6] for line in before_training.splitlines()
+    ]
+
+
+def test_hog_exports_and_classifies(paint, tmp_path):
+    classifier = Classifier(train(paint, tmp_path, Choices("hog"), device="cpu"))
+    assert classifier.card.accuracy.top1 == 1
+
+
+@pytest.fixture(scope="module")
+def backbone(tmp_path_factory):
+    """A timm model in a folder, which loads as a pretrained one does."""
+    folder = tmp_path_factory.mktemp("backbone")
+    torch.manual_seed(0)
+    timm.models.save_for_hf(timm.create_model("test_vit"), folder, safe_serialization=True)
+    return f"local-dir:{folder}"
+
+
+def test_a_head_that_makes_no_mistakes_is_not_fine_tuned(paint, backbone, fit):
+    state = fit(paint, arch=backbone, size=(32, 32))
+    assert [(epoch.number, epoch.val_top1) for epoch in state.history] == [(0, 1)]
+
+
+@pytest.mark.parametrize(
+    ("losses", "epochs", "kept"), [([1.1, 1.2], 2, 0), ([0.9, 0.95, 0.95], 3, 1), ([1.1, 0.9, 0.8, 0.7], 4, 4)]
+)
+def test_fine_tuning_is_kept_only_as_far_as_validation_gains(paint, backbone, fit, monkeypatch, losses, epochs, kept):
+    scores, fit_head, record, seen = iter(losses), loop.fit_head, loop._record, []
+
+    def record_with_weights(state, *rest):
+        seen.append(state.network.head.weight.detach().clone())
+        record(state, *rest)
+
+    monkeypatch.setattr(loop, "fit_head", lambda *given: fit_head(*given)._replace(top1=0.1, loss=1.0))
+    monkeypatch.setattr(loop, "score", lambda *_: Score(0.1, next(scores), 1.0))
+    monkeypatch.setattr(loop, "_record", record_with_weights)
+    state = fit(paint, arch=backbone, size=(32, 32))
+    assert (state.epochs_done, state.source().card.provenance["epochs"]) == (epochs, kept)
+    assert [torch.equal(weights, state.network.head.weight) for weights in seen] == [
+        number == kept for number in range(epochs + 1)
+    ]
 
 
 def test_a_checkpoint_cannot_run_code(tmp_path):
     class Payload:
         def __reduce__(self):
-            return (tmp_path / "ran").touch, ()
+            return os.mkdir, (str(tmp_path / "ran"),)
 
     torch.save({"format_version": Payload()}, tmp_path / "checkpoint.pt")
     with pytest.raises(DataError, match="not a convserve checkpoint"):
         Checkpoint.load(tmp_path)
     assert not (tmp_path / "ran").exists()
-
-
-def test_validation_is_held_out_of_every_class_and_never_from_the_test_split(tmp_path):
-    colour_folders(tmp_path / "train", each=20)
-    colour_folders(tmp_path / "test", each=3)
-    splits = find_splits(tmp_path, seed=1)
-    assert sorted(sample.name for sample in splits.val) == ["blue", "blue", "green", "green", "red", "red"]
-    assert (len(splits.train), len(splits.test)) == (54, 9)
-    assert not set(splits.val) & {*splits.train, *splits.test}
-    assert splits == find_splits(tmp_path, seed=1) != find_splits(tmp_path, seed=2)
-
-
-@pytest.mark.parametrize(
-    ("spoil", "message"),
-    [
-        (lambda data: [shutil.rmtree(data / "train" / name) for name in ("red", "green")], "one class"),
-        (lambda data: shutil.rmtree(data / "train" / "red"), "no class called 'red'"),
-        (lambda data: shutil.rmtree(data / "train"), "no train folder"),
-    ],
-)
-def test_unusable_data_stops_the_run_before_it_starts(tmp_path, spoil, message):
-    for split in ("train", "test"):
-        colour_folders(tmp_path / "data" / split)
-    spoil(tmp_path / "data")
-    with pytest.raises(DataError, match=message):
-        train(tmp_path / "data", tmp_path / "run", Choices())
-    assert not (tmp_path / "run").exists()
-
-
-def test_augmentation_mirrors_only_when_allowed():
-    torch.manual_seed(0)
-    ramp = torch.arange(32, dtype=torch.uint8).view(1, 1, 32, 1).expand(200, 32, 32, 3)
-    assert set(augment(ramp, flip=False)[:, 0, 10, 0].tolist()) == {8, 9, 10, 11, 12}
-    assert set(augment(ramp, flip=True)[:, 0, 10, 0].tolist()) == {8, 9, 10, 11, 12, 19, 20, 21, 22, 23}
-
-
-@pytest.mark.real_data
-def test_real_photos_are_classified_over_http_by_a_model_trained_with_no_options(real_data, tmp_path):
-    flowers = real_data("flowers")
-    convserve("train", flowers, "--out", tmp_path)
-    photos = sorted(flowers.glob("val/*/*"))
-    with serving(tmp_path / "model.onnx") as server:
-        labels = [server.post("/predict", photo.read_bytes()).json["predictions"][0]["label"] for photo in photos]
-        stated = server.get("/models/model").json["accuracy"]["top1"]
-    top1 = sum(label == photo.parent.name for label, photo in zip(labels, photos, strict=True)) / len(photos)
-    print(f"top-1 {top1}")
-    assert top1 == pytest.approx(stated)
-    assert top1 >= 0.85

@@ -1,60 +1,87 @@
 """A run's `checkpoint.pt`: all that is needed to export the run, or to go on with it."""
 
+import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from pydantic import BaseModel
-from torch import nn
+from torch import Tensor, nn
 
 from convserve.card import ModelCard
-from convserve.errors import DataError
+from convserve.errors import ConvserveError, DataError
 from convserve.files import replacing
 from convserve_export.source import Source
-from convserve_training.architectures import untrained
+from convserve_training import networks
+from convserve_training.recipe import Recipe
 
 FILE_NAME = "checkpoint.pt"
 FORMAT_VERSION = 1
 
 
-class Recipe(BaseModel):
-    """The settings of a run, fixed when it starts."""
-
-    arch: str
-    epochs: int
-    batch_size: int
-    flip: bool
-    seed: int
-    mean: list[float]
-    std: list[float]
-    data_fingerprint: str
+class Epoch(BaseModel):
+    number: int  # 0 is the head alone, fitted on features
+    loss: float | None
+    val_top1: float
+    val_loss: float  # at `temperature`
+    temperature: float
+    seconds: float
 
 
 @dataclass
 class Checkpoint:
     recipe: Recipe
     card: ModelCard
-    network: nn.Module
-    optimiser: dict[str, Any] | None = None  # its state dict
-    history: list[dict[str, float]] = field(default_factory=list)  # an entry for each finished epoch
+    network: nn.Sequential
+    history: list[Epoch] = field(default_factory=list)
+    progress: float = 0.0  # the share of the schedule that is done
+    optimisers: list[dict[str, Any]] = field(default_factory=list)  # state dicts, the loss scaler's last
+    kept: int = -1  # the entry of `history` that is exported
+    kept_weights: dict[str, Tensor] | None = None  # its weights, once `network` has moved on from them
+
+    @property
+    def epochs_done(self) -> int:
+        return self.history[-1].number if self.history else 0
 
     def source(self) -> Source:
-        provenance = {**self.card.provenance, "epochs": len(self.history)}
+        """The kept epoch's network, with its temperature folded into the head."""
+        kept, network = self.history[self.kept], copy.deepcopy(self.network)
+        if self.kept_weights:
+            network.load_state_dict(self.kept_weights)
+        for parameter in networks.head_of(network).parameters():
+            parameter.data /= kept.temperature
+        provenance = self.card.provenance | {"epochs": kept.number, "temperature": round(kept.temperature, 4)}
         card = self.card.model_copy(update={"provenance": provenance})
-        return Source(self.network, self.recipe.mean, self.recipe.std, card)
+        return Source(network.eval(), self.recipe.mean, self.recipe.std, card)
 
-    def save(self, run: Path) -> None:
-        contents = {
+    def contents(self) -> dict[str, Any]:
+        """Only tensors and plain values, which load without running code."""
+        return {
             "format_version": FORMAT_VERSION,
             "recipe": self.recipe.model_dump(),
             "card": self.card.model_dump(),
             "network": self.network.state_dict(),
-            "optimiser": self.optimiser,
-            "history": self.history,
+            "history": [epoch.model_dump() for epoch in self.history],
+            "progress": self.progress,
+            "optimisers": self.optimisers,
+            "kept": self.kept,
+            "kept_weights": self.kept_weights,
         }
-        with replacing(run / FILE_NAME) as draft:
-            torch.save(contents, draft)
+
+    @classmethod
+    def of(cls, contents: dict[str, Any]) -> Self:
+        recipe, card = Recipe(**contents["recipe"]), ModelCard(**contents["card"])
+        network = networks.build(recipe.arch, card.resize, len(card.labels))
+        network.load_state_dict(contents["network"])
+        history = [Epoch(**epoch) for epoch in contents["history"]]
+        rest = {name: contents[name] for name in ("progress", "optimisers", "kept", "kept_weights")}
+        return cls(recipe, card, network, history, **rest)
+
+    def save(self, run: Path) -> None:
+        # Through a file object, a full disk is an OSError that names its cause.
+        with replacing(run / FILE_NAME) as draft, draft.open("wb") as file:
+            torch.save(self.contents(), file)
 
     @classmethod
     def load(cls, run: Path) -> Self:
@@ -62,13 +89,11 @@ class Checkpoint:
         if not path.is_file():
             raise DataError(f"{run} has no {FILE_NAME}; give a folder that `convserve train --out` made")
         try:
-            contents = torch.load(path, map_location="cpu", weights_only=True)  # never runs code from the file
-            version = contents["format_version"]
-        except Exception as error:  # zip, pickle and lookup errors
+            contents = torch.load(path, map_location="cpu", weights_only=True)
+            if (version := contents["format_version"]) != FORMAT_VERSION:
+                raise DataError(f"{path} has format version {version}, not {FORMAT_VERSION}; upgrade convserve")
+            return cls.of(contents)
+        except ConvserveError:
+            raise
+        except Exception as error:  # zip, pickle, lookup and shape errors
             raise DataError(f"{path} is damaged, or is not a convserve checkpoint") from error
-        if version != FORMAT_VERSION:
-            raise DataError(f"{path} has format version {version}, not {FORMAT_VERSION}; upgrade convserve")
-        recipe, card = Recipe(**contents["recipe"]), ModelCard(**contents["card"])
-        network = untrained(recipe.arch, len(card.labels))
-        network.load_state_dict(contents["network"])
-        return cls(recipe, card, network, contents["optimiser"], contents["history"])

@@ -1,52 +1,57 @@
-"""Fitting the last layer of a pretrained network on features that are computed once."""
+"""Fitting the last layer on features that are computed once."""
+
+import random
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch import Tensor
+from torch.nn.functional import cross_entropy, linear
 
-from convserve.errors import ModelError
-from convserve.terminal import progress
-from convserve_export.source import Normalise
-from convserve_training.checkpoint import Checkpoint
-from convserve_training.data import Tensors
+from convserve.terminal import note
+from convserve_training.cache import Pictures
+from convserve_training.calibration import Score, score
+from convserve_training.networks import head_of
+from convserve_training.runner import Runner
+
+PENALTIES = (3.0, 0.3, 0.03, 0.003)  # from strong to weak, as each fit starts from the last
+MOST_VALUES = 250_000_000  # features and logits held in memory: 1 GB
 
 
-def fit_head(state: Checkpoint, train: Tensors, device: torch.device) -> None:
-    """Set the network's head to a logistic regression on the frozen backbone's features."""
-    head = state.network.get_classifier()  # type: ignore[operator]
-    if not isinstance(head, nn.Linear):
-        raise ModelError(f"{state.recipe.arch} does not end in one linear layer; choose another --arch")
-    features = _features(state, head, train, device)
-    # Centred and scaled, so that one weight penalty suits every backbone.
+def fit_head(runner: Runner, train: Pictures, val: Pictures) -> Score:
+    """Set the head to the logistic regression that does best on `val`, and return how well that is."""
+    head, device = head_of(runner.network), runner.team.device
+    if len(train) > (most := MOST_VALUES // (head.in_features + head.out_features)):
+        note(f"The head is fitted on {most:,} of the pictures, to bound memory")
+        train = train.subset(sorted(random.Random(runner.recipe.seed).sample(range(len(train)), most)))
+    features, val_features = (
+        runner.outputs(part, runner.network[:-1], "Computing features").to(device) for part in (train, val)
+    )
+    # Centred, and of mean length 1, so that the same penalties suit every backbone.
     centre = features.mean(dim=0)
-    scale = (features - centre).square().mean().sqrt().clamp(min=1e-6)
-    inputs, classes = (features - centre) / scale, train.classes.to(device)
+    scale = (features.sub_(centre).norm() / len(features) ** 0.5).clamp(min=1e-6)
+    features /= scale
 
-    weight = torch.zeros_like(head.weight, requires_grad=True)
-    bias = torch.zeros_like(head.bias, requires_grad=True)
-    optimiser = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
+    weight, bias = torch.zeros_like(head.weight), torch.zeros_like(head.bias)
+    fits = []
+    for penalty in PENALTIES:
+        weight, bias = _regression(features, train.classes.to(device), weight, bias, penalty)
+        unscaled = {"weight": weight / scale, "bias": bias - weight @ centre / scale}
+        fits.append((score(linear(val_features, **unscaled).cpu(), val.classes), unscaled))
+    best, parameters = min(fits, key=lambda fit: fit[0].loss)
+    head.load_state_dict(runner.team.agree({name: value.cpu() for name, value in parameters.items()}))
+    return runner.team.agree(best)
+
+
+def _regression(
+    features: Tensor, classes: Tensor, weight: Tensor, bias: Tensor, penalty: float
+) -> tuple[Tensor, Tensor]:
+    weight, bias = weight.clone().requires_grad_(), bias.clone().requires_grad_()
+    optimiser = torch.optim.LBFGS([weight, bias], max_iter=60, history_size=10, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimiser.zero_grad()
-        penalty = weight.square().sum() * inputs.shape[1] / (100 * len(inputs))
-        value = cross_entropy(inputs @ weight.T + bias, classes) + penalty
+        value = cross_entropy(linear(features, weight, bias), classes) + penalty * weight.square().sum() / len(classes)
         value.backward()  # type: ignore[no-untyped-call]
-        return value
+        return value.detach()
 
     optimiser.step(loss)  # type: ignore[no-untyped-call]
-    with torch.no_grad():
-        head.weight.copy_(weight / scale)
-        head.bias.copy_(bias - weight @ centre / scale)
-
-
-@torch.no_grad()
-def _features(state: Checkpoint, head: nn.Linear, data: Tensors, device: torch.device) -> Tensor:
-    """float32 [N, features]: what the head is given for each picture."""
-    model = nn.Sequential(Normalise(state.recipe.mean, state.recipe.std), state.network).eval()
-    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    seen: list[Tensor] = []
-    batches = data.images.split(state.recipe.batch_size)
-    with head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].flatten(1))):
-        for images in progress(batches, len(batches), "Computing features"):
-            model(images.to(device))
-    return torch.cat(seen)
+    return weight.detach(), bias.detach()

@@ -1,8 +1,9 @@
 """The training loop."""
 
+import hashlib
 import math
 import time
-from pathlib import Path
+from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -10,71 +11,114 @@ from torch.nn.functional import cross_entropy
 
 from convserve.errors import DataError
 from convserve.terminal import note, progress
-from convserve_export.source import Normalise
-from convserve_training.architectures import SMALL
-from convserve_training.augmentation import augment
-from convserve_training.checkpoint import Checkpoint, Recipe
-from convserve_training.data import Tensors
+from convserve_training.augmentation import augment, erase, mirrored_in
+from convserve_training.cache import Pictures
+from convserve_training.calibration import Score, score
+from convserve_training.checkpoint import Checkpoint, Epoch
+from convserve_training.head import fit_head
+from convserve_training.networks import family, whitened
+from convserve_training.optimisers import Optimisers
+from convserve_training.runner import Runner
+from convserve_training.splits import Splits
 
-WARM_UP_SHARE = 0.2
-LABEL_SMOOTHING = 0.1
+# Mending fewer than 5 of 5 mistakes would happen by chance more than once in 20 times.
+MISTAKES_TO_SHOW_A_GAIN = 5
+PATIENCE_EPOCHS = 2
+EPOCHS_BEFORE_ERASING = 6  # it guards against learning pictures by heart, and only slows a network that has not yet
+WHITENING_PIXELS = 1_000_000
 
 
-def fit(state: Checkpoint, train: Tensors, val: Tensors, device: torch.device, run: Path) -> None:
-    """Train for the epochs that are left, and save `state` after each."""
+def start(state: Checkpoint, splits: Splits, runner: Runner) -> None:
+    """Set what can be computed from the data outright: a whitening stem, or a head."""
+    recipe, started = state.recipe, time.monotonic()
+    if family(recipe.arch) == "whitened":
+        every = math.ceil(len(splits.train) * math.prod(recipe.size) / WHITENING_PIXELS)
+        whitened.whiten(state.network, runner.inputs(splits.train, torch.arange(0, len(splits.train), every)))
+    if recipe.starts_from_features:
+        result = fit_head(runner, splits.train, splits.val)
+        _record(state, 0, None, result, started)
+        state.kept = 0
+        if recipe.epochs == 0:
+            state.progress = 1.0
+        elif recipe.gives_up and (mistakes := round((1 - result.top1) * len(splits.val))) < MISTAKES_TO_SHOW_A_GAIN:
+            note(f"No fine-tuning: with {mistakes} wrong, validation could not show a gain. --epochs tries it anyway.")
+            state.progress = 1.0
+
+
+def epochs(state: Checkpoint, splits: Splits, runner: Runner) -> Iterator[None]:
+    """Train for what is left of the schedule. Yields after each epoch, when `state` is ready to be saved."""
     recipe = state.recipe
-    # Channels-last is the pictures' own layout, and the faster one for convolutions.
-    model = nn.Sequential(Normalise(recipe.mean, recipe.std), state.network)
-    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimiser = _optimiser(recipe, state.network)
-    if state.optimiser:
-        optimiser.load_state_dict(state.optimiser)
-    steps = max(1, len(train) // recipe.batch_size)
+    optimisers = Optimisers(runner, len(splits.train))
+    optimisers.restore(state.optimisers)
+    model = runner.team.synchronised(state.network)
+    while state.progress < 1:
+        number, started = state.epochs_done + 1, time.monotonic()
+        if recipe.starts_from_features and state.kept_weights is None:
+            state.kept_weights = {name: value.cpu().clone() for name, value in state.network.state_dict().items()}
+        loss = _one_epoch(state, splits.train, runner, model, optimisers)
+        runner.team.share_buffers(state.network)
+        result = runner.team.agree(score(runner.outputs(splits.val), splits.val.classes))
+        if not math.isfinite(loss + result.loss):
+            raise DataError(
+                f"training diverged in epoch {number}; try a --learning-rate below {recipe.learning_rate:.2g}"
+            )
+        _record(state, number, loss, result, started)
 
-    for epoch in range(len(state.history), recipe.epochs):
-        started = time.perf_counter()
-        torch.manual_seed(recipe.seed * 100_003 + epoch)  # so a resumed run draws what an unbroken one would
-        batches = torch.randperm(len(train)).tensor_split(steps)
-        total_loss = torch.zeros((), device=device)
-        model.train()
-        for step, batch in enumerate(progress(batches, steps, f"Epoch {epoch + 1}/{recipe.epochs}")):
-            for group in optimiser.param_groups:
-                group["lr"] = optimiser.defaults["lr"] * _schedule((epoch + (step + 0.5) / steps) / recipe.epochs)
-            logits = model(augment(train.images[batch], recipe.flip).to(device))
-            loss = cross_entropy(logits, train.classes[batch].to(device), label_smoothing=LABEL_SMOOTHING)
-            optimiser.zero_grad()
-            loss.backward()  # type: ignore[no-untyped-call]
-            optimiser.step()
-            total_loss += loss.detach()
-
-        mean_loss = total_loss.item() / steps
-        if not math.isfinite(mean_loss):
-            raise DataError(f"training diverged in epoch {epoch + 1}; try another --seed or --arch")
-        top1 = _top1(model, val, recipe.batch_size, device)
-        seconds = time.perf_counter() - started
-        state.history.append({"loss": mean_loss, "val_top1": top1, "seconds": seconds})
-        state.optimiser = optimiser.state_dict()
-        state.save(run)
-        note(f"Epoch {epoch + 1}/{recipe.epochs}: loss {mean_loss:.3f}, validation top-1 {top1:.1%}, {seconds:.0f} s")
+        kept = state.history[state.kept]
+        if not recipe.starts_from_features or (result.loss < kept.val_loss and result.top1 >= kept.val_top1):
+            state.kept, state.kept_weights = len(state.history) - 1, None
+        elif recipe.gives_up and number - kept.number >= PATIENCE_EPOCHS:
+            state.progress = 1.0
+        state.optimisers = optimisers.states()
+        if state.progress >= 1:  # a finished run keeps only what it exports
+            state.network.load_state_dict(state.kept_weights or state.network.state_dict())
+            state.optimisers, state.kept_weights = [], None
+        yield
 
 
-def _optimiser(recipe: Recipe, network: nn.Module) -> torch.optim.Optimizer:
-    if recipe.arch != SMALL:  # pretrained weights need only a nudge
-        return torch.optim.AdamW(network.parameters(), lr=1e-4)
-    groups = [
-        {"params": [weight for weight in network.parameters() if weight.ndim > 1], "weight_decay": 1e-3},
-        {"params": [weight for weight in network.parameters() if weight.ndim <= 1]},
-    ]
-    return torch.optim.SGD(groups, lr=0.2 * recipe.batch_size / 256, momentum=0.9, nesterov=True)
+def _one_epoch(state: Checkpoint, train: Pictures, runner: Runner, model: nn.Module, optimisers: Optimisers) -> float:
+    """Return the mean loss. It stops early when the time is up."""
+    recipe, team, epoch = state.recipe, runner.team, state.epochs_done
+    clock_zero = time.monotonic() - sum(entry.seconds for entry in state.history if entry.number)
+    # All that is random in an epoch comes from these seeds, so a resumed run draws what an unbroken one would.
+    torch.manual_seed(_mixed(recipe.seed, epoch))
+    batches = torch.randperm(len(train)).tensor_split(max(1, len(train) // recipe.batch_size))
+    torch.manual_seed(_mixed(recipe.seed, epoch, team.rank))
+    mirrored = mirrored_in(epoch, len(train), recipe.seed) & recipe.flip
+    model.train()
+    if recipe.pretrained:  # the head was fitted under the published statistics, and small batches give worse ones
+        for module in model.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                module.eval()
+
+    losses = []
+    for step, batch in enumerate(progress(batches, len(batches), f"Epoch {epoch + 1}"), start=1):
+        mine = batch[team.rank :: team.size]
+        images = augment(runner.inputs(train, mine), mirrored[mine], recipe.shift, recipe.zoom)
+        if recipe.erase and epoch >= EPOCHS_BEFORE_ERASING:
+            images = erase(images, recipe.erase)
+        with team.autocast(recipe.precision):
+            logits = model(images)
+        classes = train.classes[mine].to(team.device)
+        loss = cross_entropy(logits.float(), classes, label_smoothing=optimisers.label_smoothing)
+        optimisers.step(loss, state.progress)
+        losses.append(loss.detach())
+
+        state.progress = (epoch + step / len(batches)) / (recipe.epochs or math.inf)
+        if recipe.training_s:
+            state.progress = team.agree(max(state.progress, (time.monotonic() - clock_zero) / recipe.training_s))
+        if state.progress >= 1:
+            break
+    return sum(team.gather(torch.stack(losses).mean().item())) / team.size
 
 
-def _schedule(done: float) -> float:
-    """One cycle: the share of the peak learning rate, when `done` (0 to 1) of the run has passed."""
-    return min(done / WARM_UP_SHARE, (1 - done) / (1 - WARM_UP_SHARE))
+def _record(state: Checkpoint, number: int, loss: float | None, result: Score, started: float) -> None:
+    seconds, total = time.monotonic() - started, state.recipe.epochs
+    scores = {"val_top1": result.top1, "val_loss": result.loss, "temperature": result.temperature}
+    state.history.append(Epoch(number=number, loss=loss, seconds=seconds, **scores))
+    title = f"Epoch {number}{f'/{total}' if total else ''}: loss {loss:.3f}," if number else "Head fitted on features:"
+    note(f"{title} validation loss {result.loss:.3f} and top-1 {result.top1:.1%}, {seconds:.0f} s")
 
 
-@torch.no_grad()
-def _top1(model: nn.Module, data: Tensors, batch_size: int, device: torch.device) -> float:
-    model.eval()
-    answers = torch.cat([model(images.to(device)).argmax(dim=1).cpu() for images in data.images.split(batch_size)])
-    return (answers == data.classes).float().mean().item()
+def _mixed(*numbers: int) -> int:
+    return int.from_bytes(hashlib.sha256(repr(numbers).encode()).digest()[:4])

@@ -1,0 +1,107 @@
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+from convserve.card import ModelCard, ResizeRule
+from convserve.datasets import read_dataset
+from convserve.errors import DataError
+from convserve.pixels import to_pixels
+from convserve_training import cache
+from convserve_training.splits import prepare
+
+CARD = ModelCard(labels=["blue", "green", "red"], resize=ResizeRule(height=8, width=8, crop_fraction=0.9))
+
+
+@pytest.fixture
+def split(tmp_path):
+    return lambda data, seed=0: prepare(read_dataset(data), CARD, seed, tmp_path / ".cache")
+
+
+def paths(samples):
+    return {sample.path for sample in samples}
+
+
+def test_validation_is_a_seeded_share_of_every_class(paint, split):
+    splits = split(paint)
+    assert Counter(sample.name for sample in splits.val.samples) == {"blue": 3, "green": 3, "red": 3}
+    assert paths(splits.train.samples) ^ paths(splits.val.samples) == set(paint.glob("*/*"))
+    assert splits.val.samples == split(paint).val.samples != split(paint, seed=1).val.samples
+
+
+@pytest.mark.parametrize(
+    ("given", "validated_on", "scored_on"),
+    [(["val"], "train", "val"), (["test"], "train", "test"), (["val", "test"], "val", "test")],
+)
+def test_the_scored_split_is_never_the_one_that_steers(noisy_folders, split, tmp_path, given, validated_on, scored_on):
+    for seed, name in enumerate(["train", *given]):
+        noisy_folders(tmp_path / name, each=3, seed=seed)
+    splits = split(tmp_path)
+    assert {sample.path.parts[-3] for sample in splits.val.samples} == {validated_on}
+    assert {sample.path.parts[-3] for sample in splits.scored} == {scored_on}
+    assert splits.findings == []
+
+
+def test_an_unreadable_file_is_named_and_every_other_keeps_its_pixels_and_class(paint, split, tmp_path, capsys):
+    data = shutil.copytree(paint, tmp_path / "data")
+    (data / "green" / "3.png").write_bytes(b"\x89PNG\r\n\x1a\n")
+    train = split(data).train
+    notes = capsys.readouterr().err
+    assert "3.png: the PNG image is truncated" in notes
+    assert "Left out 1 unreadable of 57" in notes
+    expected = [to_pixels(sample.path, CARD.resize) for sample in train.samples]
+    assert np.array_equal(train.images(torch.arange(len(train))), expected)
+    assert [CARD.labels[index] for index in train.classes] == [sample.path.parent.name for sample in train.samples]
+
+
+def test_pictures_are_decoded_again_only_when_a_file_changes(paint, split, tmp_path, monkeypatch):
+    data, decodes = shutil.copytree(paint, tmp_path / "data"), []
+    first = split(data).fingerprint()
+    monkeypatch.setattr(cache, "to_pixels", lambda *given: decodes.append(1) or to_pixels(*given))
+    assert (split(data).fingerprint(), decodes) == (first, [])
+    shutil.copy(data / "red/0.png", data / "red/1.png")
+    assert split(data).fingerprint() != first
+
+
+def test_copies_never_straddle_the_validation_split(paint, split, tmp_path):
+    data = shutil.copytree(paint, tmp_path / "data")
+    for file in list(data.glob("*/*")):
+        shutil.copy(file, file.with_stem(f"{file.stem} copy"))
+    splits = split(data)
+    assert len(splits.val) == 18
+    assert set(splits.val.digests).isdisjoint(splits.train.digests)
+
+
+def test_imbalance_and_duplicates_are_reported(noisy_folders, split, tmp_path):
+    train, test = noisy_folders(tmp_path / "train", each=9), noisy_folders(tmp_path / "test", each=2, seed=1)
+    for number in range(3, 9):
+        (train / f"blue/{number}.png").unlink()
+    shutil.copy(train / "red/0.png", test / "red/leak.png")
+    shutil.copy(train / "red/1.png", train / "green/0.png")
+    imbalance, conflict, leak = split(tmp_path).findings
+    assert "has 9 training pictures and 'blue' has 3" in imbalance
+    assert f"{train / 'green/0.png'} = {train / 'red/1.png'}" in conflict
+    assert leak.startswith("1 of 7 test pictures")
+    assert f"{test / 'red/leak.png'} = {train / 'red/0.png'}" in leak
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda train: [shutil.rmtree(train / name) for name in ("red", "green")], "one class"),
+        (lambda train: shutil.rmtree(train / "red"), "no class called 'red'"),
+        (lambda train: shutil.rmtree(train), "no train split"),
+        (lambda train: [file.write_text("x") for file in train.glob("red/*")], "class 'red' has no readable picture"),
+        (lambda train: [file.write_text("x") for file in train.glob("*/*")], "are not pictures"),
+        (lambda train: [file.unlink() for file in train.glob("*/1.png")], "none to validate on"),
+    ],
+)
+def test_unusable_data_stops_the_run_before_it_starts(noisy_folders, fit, tmp_path, spoil, message):
+    for name in ("train", "test"):
+        noisy_folders(tmp_path / "data" / name, each=2)
+    spoil(tmp_path / "data" / "train")
+    with pytest.raises(DataError, match=message):
+        fit(tmp_path / "data", tmp_path / "run")
+    assert not (tmp_path / "run").exists()

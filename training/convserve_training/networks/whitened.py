@@ -1,0 +1,55 @@
+"""A CNN for small pictures that learns in few steps. Its methods are those of Keller Jordan's airbench."""
+
+from collections import OrderedDict
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import unfold
+
+WIDTHS = {"small": (32, 64, 128), "medium": (64, 128, 160)}
+PATCH_PX = 3
+MOST_COMPONENTS = 16  # the further ones of a colour patch are mostly noise
+
+
+class _GlobalMax(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.amax(dim=(2, 3))
+
+
+def build(arch: str, channels: int, classes: int) -> nn.Sequential:
+    """A fixed stem that `whiten` fills, then three stages of two convolutions, each on a grid half as fine."""
+    inputs = 2 * min(MOST_COMPONENTS, channels * PATCH_PX**2)
+    stem = nn.Conv2d(channels, inputs, PATCH_PX, padding=1, bias=False).requires_grad_(False)
+    layers: dict[str, nn.Module] = {"stem": stem}
+    for number, width in enumerate(WIDTHS[arch], start=1):
+        # Pooling comes first even in stage 1, so no learned layer pays for the full grid. ceil_mode: any size fits.
+        layers[f"pool{number}"] = nn.MaxPool2d(2, ceil_mode=True)
+        if number == 1:
+            layers["relu"] = nn.ReLU(inplace=True)
+        layers[f"widen{number}"], layers[f"refine{number}"] = _block(inputs, width), _block(width, width)
+        inputs = width
+    head = nn.Linear(inputs, classes)
+    head.weight.data *= 0.3  # the maxima are large, and the first logits should not be
+    return nn.Sequential(OrderedDict(**layers, pool=_GlobalMax(), head=head))
+
+
+def _block(inputs: int, outputs: int) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    nn.init.dirac_(conv.weight.data[:inputs])  # it starts by passing its input on, so depth costs no early steps
+    norm = nn.BatchNorm2d(outputs, momentum=0.2)
+    norm.weight.requires_grad_(False)  # the next layer can scale as well
+    return nn.Sequential(OrderedDict(conv=conv, norm=norm, relu=nn.ReLU(inplace=True)))
+
+
+@torch.no_grad()
+def whiten(network: nn.Sequential, images: Tensor) -> None:
+    """Set the stem to the principal components of the patches of normalised [N, C, H, W], each at unit variance.
+
+    Neighbouring pixels are nearly equal, so without this the first layers spend many steps on finding edges.
+    Each component comes with its negative, so that the ReLU loses nothing.
+    """
+    patches = unfold(images, PATCH_PX, stride=2).transpose(1, 2).flatten(0, 1).double()
+    variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
+    filters = (directions / (variances + 5e-4).sqrt()).T.flip(0)[:MOST_COMPONENTS]
+    weight = network.get_parameter("stem.weight")
+    weight.copy_(torch.cat([filters, -filters]).view(weight.shape))

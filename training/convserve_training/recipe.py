@@ -1,0 +1,32 @@
+"""The settings of a run, fixed when it starts."""
+
+from pydantic import BaseModel
+
+from convserve_training.choices import Precision, Size
+from convserve_training.networks import family
+
+
+class Recipe(BaseModel):
+    arch: str
+    pretrained: bool
+    size: Size
+    epochs: int | None  # None: the clock alone ends the run
+    minutes: float | None
+    batch_size: int  # over all processes
+    learning_rate: float
+    flip: bool
+    precision: Precision
+    seed: int
+    mean: list[float]
+    std: list[float]
+    shift: float  # the largest random shift, as a share of the side
+    zoom: float  # the largest random enlargement
+    erase: float  # the side of the square that is blanked at random, as a share of the picture's
+    gives_up: bool  # fine-tuning is skipped or stopped where validation shows no gain
+    data_fingerprint: str = ""
+    training_s: float | None = None  # what `minutes` leaves for the epochs
+
+    @property
+    def starts_from_features(self) -> bool:
+        """Whether the backbone is of use as it is, so that the head is fitted first and an epoch has to beat that."""
+        return self.pretrained or family(self.arch) == "hog"

@@ -1,0 +1,65 @@
+"""What a finished run leaves: the model file, scored as it will be served, and its report."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+from convserve.classifier import Classifier
+from convserve.evaluation import evaluate, record
+from convserve.evaluation.page import paragraph, table, write_page
+from convserve.evaluation.pictures import line_chart
+from convserve.terminal import note, printable
+from convserve_export.exporter import export
+from convserve_training.checkpoint import Checkpoint
+from convserve_training.folder import MODEL, PAGE, REPORT, SCRATCH
+from convserve_training.splits import Splits
+from convserve_training.team import Team
+
+
+def publish(state: Checkpoint, splits: Splits, run: Path, team: Team) -> None:
+    """The files are made in the scratch folder, so a server that watches `run` sees only the finished model."""
+    scratch = run / SCRATCH
+    export(state.source(), scratch / MODEL)
+    classifier = Classifier(scratch / MODEL, "cpu" if team.device.type == "cpu" else "auto")
+    result = evaluate(classifier, splits.scored)
+    sections = {"Training": _training(state, splits)}
+    if splits.findings:
+        sections["Look into the data"] = "".join(map(paragraph, splits.findings))
+    shifts = write_page(scratch / PAGE, classifier, splits.scored, result, splits.scored_name, sections)
+    report = {
+        "recipe": state.recipe.model_dump(),
+        "epochs": [epoch.model_dump() for epoch in state.history],
+        "kept_epoch": state.history[state.kept].number,
+        "findings": splits.findings,
+        "data": splits.scored_name,
+        **dataclasses.asdict(result),
+        "shifts": [dataclasses.asdict(shift) for shift in shifts],
+    }
+    (scratch / REPORT).write_text(json.dumps(report, indent=2) + "\n")
+    state.card.accuracy = result.accuracy(printable(splits.scored_name))
+    record(classifier, state.card.accuracy)
+    state.save(run)
+    for name in (REPORT, PAGE, MODEL):
+        (scratch / name).replace(run / name)
+    note(f"Top-1 {result.top1:.2%} on {result.images:,} pictures of {splits.scored_name}")
+
+
+def _training(state: Checkpoint, splits: Splits) -> str:
+    recipe, history, kept = state.recipe, state.history, state.history[state.kept]
+    facts = {
+        "Network": recipe.arch + (", pretrained" if recipe.pretrained else ""),
+        "Input": "{}x{}".format(*recipe.size),
+        "Pictures": f"{len(splits.train):,} to train on, {len(splits.val):,} to validate on",
+        "Kept": f"epoch {kept.number} of {state.epochs_done}" if kept.number else "the head fitted on features",
+        "Validation top-1": f"{kept.val_top1:.1%}",
+        "Temperature": f"{kept.temperature:.2f}",
+        "Time in training": f"{sum(epoch.seconds for epoch in history):,.0f} s",
+        "Seed": recipe.seed,
+    }
+    losses = {
+        "training (augmented, smoothed labels)": [(e.number, e.loss) for e in history if e.loss is not None],
+        "validation": [(epoch.number, epoch.val_loss) for epoch in history],
+    }
+    top1 = {"validation": [(epoch.number, epoch.val_top1) for epoch in history]}
+    charts = line_chart(losses, "epoch", "loss") + line_chart(top1, "epoch", "top-1", percent=True)
+    return table((), facts.items()) + (charts if len(history) > 1 else "")
