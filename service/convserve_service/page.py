@@ -8,7 +8,7 @@ from pathlib import Path
 from starlette.responses import HTMLResponse
 
 FOLDER = Path(__file__).with_name("web")
-SCRIPTS = ("common.js", "picture.js", "network.js", "layer.js", "traffic.js", "start.js")
+SCRIPTS = ("common.js", "picture.js", "network.js", "diagram.js", "layer.js", "traffic.js", "models.js")
 SAMPLES = {path.name: path for path in (FOLDER / "samples").glob("*.jpg")}
 
 
@@ -23,5 +23,8 @@ def _assembled() -> tuple[str, str]:
     html, style, *scripts = ((FOLDER / name).read_text("utf-8") for name in ("index.html", "style.css", *SCRIPTS))
     script = "\n".join(scripts)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    policy = f"default-src 'self' data: blob:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    policy = (
+        "default-src 'none'; connect-src 'self'; img-src data: blob:; style-src 'unsafe-inline'; "
+        f"script-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
+    )
     return html.replace("/* style */", style).replace("/* script */", script), policy

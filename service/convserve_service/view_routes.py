@@ -3,7 +3,7 @@
 import asyncio
 from typing import Annotated, Any
 
-from fastapi import FastAPI, Query, Request
+from fastapi import Depends, FastAPI, Query, Request
 
 from convserve.errors import ConvserveError
 from convserve.report import LayerReport
@@ -11,14 +11,15 @@ from convserve_service import views
 from convserve_service.admission import admit
 from convserve_service.errors import RequestError
 from convserve_service.lane import View
-from convserve_service.predictions import DEFAULT_TOP_K
+from convserve_service.model import Model
+from convserve_service.protocols.plain import DEFAULT_TOP_K
 from convserve_service.schemas import errors, upload_body
 from convserve_service.service import Service
-from convserve_service.store import Model
 
 InputSize = Annotated[
     str | None, Query(alias="input", max_length=40, description="Answer for another input size, such as 3x64x64.")
 ]
+Version = Annotated[str | None, Query(description="Default: the highest.")]
 
 
 def add_view_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
@@ -30,6 +31,9 @@ def add_view_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> 
         **options,
     }
 
+    async def named(name: str, version: Version = None) -> Model:
+        return store.get(name, version)
+
     async def of_upload(model: Model, request: Request, view: View) -> Any:
         (outcome,) = await admit(service, model, request.scope, request.receive, top_k=1, view=view)
         if isinstance(outcome, ConvserveError):
@@ -37,48 +41,44 @@ def add_view_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> 
         return outcome
 
     @app.get("/models/{name}/report", responses=errors(400, 404, 409, 500, 503), **options)
-    async def layer_report(name: str, size: InputSize = None) -> LayerReport:
+    async def layer_report(model: Annotated[Model, Depends(named)], size: InputSize = None) -> LayerReport:
         """Each layer's shape, parameters, MACs and FLOPs, for one image."""
-        model = store.get(name)
         if size is None and model.known_report:
             return model.known_report
         async with turns.take():
             return await asyncio.to_thread(model.layer_report, size)
 
-    @app.get("/report", responses=errors(400, 409, 500, 503), **options)
+    @app.get("/report", responses=errors(400, 404, 409, 500, 503), **options)
     async def default_layer_report(size: InputSize = None) -> LayerReport:
         """The layer report of the default model."""
-        return await layer_report(store.default.name, size)
+        return await layer_report(store.get(None), size)
 
     @app.post("/models/{name}/explain", response_model=views.Explanation, **with_upload)
     async def explain(
-        name: str,
+        model: Annotated[Model, Depends(named)],
         request: Request,
         index: Annotated[int | None, Query(ge=0, description="The class to explain. Default: the top one.")] = None,
         top_k: Annotated[int, Query(ge=1)] = DEFAULT_TOP_K,
     ) -> Any:
         """Classify one image, and show which parts of it speak for a class."""
-        model = store.get(name)
         if index is not None and index >= (classes := len(model.classifier.card.labels)):
             raise RequestError("bad_request", f"index is {index}; this model's classes are 0 to {classes - 1}")
         return await of_upload(model, request, lambda pixels: views.explanation(model, pixels, index, top_k))
 
     @app.post("/models/{name}/features", response_model=views.FeatureMaps, **with_upload)
     async def feature_maps(
-        name: str,
+        model: Annotated[Model, Depends(named)],
         request: Request,
         layer: Annotated[str, Query(description="A layer's name in the report.")],
         first: Annotated[int, Query(ge=0, description="The first map to give.")] = 0,
         count: Annotated[int, Query(ge=1, le=256)] = 64,
     ) -> Any:
         """What a layer makes of one image."""
-        model = store.get(name)
         return await of_upload(model, request, lambda pixels: views.feature_maps(model, pixels, layer, first, count))
 
     @app.get("/models/{name}/filters", responses=errors(404, 409, 500, 503), **options)
-    async def filters(name: str) -> views.Filters:
+    async def filters(model: Annotated[Model, Depends(named)]) -> views.Filters:
         """The filters of the first convolution, as pictures."""
-        model = store.get(name)
-        service.batcher.queue.check_room()
+        model.queue.check_room()
         async with turns.take():
             return await asyncio.to_thread(views.filters, model)

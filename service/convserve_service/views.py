@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from convserve.classifier import Prediction
 from convserve.images import Pixels
 from convserve.report import Layer
-from convserve_service.store import Model
+from convserve_service.model import Model
 
 MAX_FILTERS = 256
 

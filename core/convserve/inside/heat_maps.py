@@ -1,9 +1,12 @@
 """Which parts of a picture speak for a class. A heat map is float [rows, columns] over the model's input."""
 
+import itertools
+import math
 from typing import Self
 
 import numpy as np
 import onnx
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from convserve.card import INPUT_NAME, OUTPUT_NAME
@@ -12,11 +15,16 @@ from convserve.images import Pixels
 from convserve.inside.subgraphs import downstream, open_part
 from convserve.report.graph import Step
 from convserve.report.trace import Trace
+from convserve.session import Probabilities
 
 HeatMap = NDArray[np.floating]
 
 STEP = 0.05  # of the finite difference: small enough for a curved head, large enough for float32
-OCCLUSION_CELLS = 8  # on each side. A patch covers 2x2 cells, so 49 runs cover the picture
+POSITIONS_AT_ONCE = 256
+# Cells on each side, which take (cells + 1)² runs. A slow model gets a coarser grid, as a server takes a lane that is
+# held for too long to be stuck.
+MOST_CELLS, FEWEST_CELLS = 8, 3
+OCCLUSION_WORK_S = 10
 
 
 class ClassActivation:
@@ -53,29 +61,47 @@ class ClassActivation:
         positions = grid.reshape(-1, grid.shape[-1])
         mean = positions.mean(axis=0)
         nudged = (mean + STEP * (positions - mean)).reshape(-1, *self._mean_shape)
-        # The head may ask the image for the batch size, but never reads it, so these zeros take no memory.
-        unread = np.zeros((len(nudged), *pixels.shape), np.uint8)
-        logits: HeatMap = self._head.run(None, {INPUT_NAME: unread, self._mean: nudged})[0]
-        return logits[:, index].reshape(grid.shape[:2])
+        heat = np.empty(len(nudged))
+        for start in range(0, len(nudged), POSITIONS_AT_ONCE):
+            some = nudged[start : start + POSITIONS_AT_ONCE]
+            # The head may ask the image for the batch size, but never reads it, so these zeros take no memory.
+            unread = np.zeros((len(some), *pixels.shape), np.uint8)
+            heat[start : start + len(some)] = self._head.run(None, {INPUT_NAME: unread, self._mean: some})[0][:, index]
+        return heat.reshape(grid.shape[:2])
 
 
 def occlusion(classifier: Classifier, pixels: Pixels, index: int) -> HeatMap:
-    """How far the class's log probability falls, on average, when a patch over each cell is painted out."""
+    """How far the class's log odds fall, up to a constant, when the patches over a cell are painted out in turn.
+
+    A patch is 2x2 cells. Patches overhang the edges, so that every cell is under four and the edges get no extra heat.
+    """
     height, width, _ = pixels.shape
-    rows, columns = min(OCCLUSION_CELLS, height), min(OCCLUSION_CELLS, width)
-    patches = [(row, column) for row in range(max(1, rows - 1)) for column in range(max(1, columns - 1))]
-    paint = pixels.mean(axis=(0, 1))
-    total, count = np.zeros((rows, columns)), np.zeros((rows, columns))
+    affordable = math.isqrt(int(OCCLUSION_WORK_S / classifier.seconds_per_image)) - 1
+    cells = max(FEWEST_CELLS, min(MOST_CELLS, affordable))
+    down, across = _patch_spans(height, cells), _patch_spans(width, cells)
+    patches, paint = list(itertools.product(down, across)), pixels.mean(axis=(0, 1))
+    scores = []
     for start in range(0, len(patches), classifier.batch_size):
         some = patches[start : start + classifier.batch_size]
         batch = np.array([pixels] * len(some))
-        for image, (row, column) in zip(batch, some, strict=True):
-            top, left = row * height // rows, column * width // columns
-            image[top : (row + 2) * height // rows, left : (column + 2) * width // columns] = paint
-        for (row, column), probability in zip(some, classifier.run(batch)[:, index], strict=True):
-            total[row : row + 2, column : column + 2] -= np.log(probability + 1e-30)
-            count[row : row + 2, column : column + 2] += 1
-    return total / count
+        for image, patch in zip(batch, some, strict=True):
+            image[patch] = paint
+        scores.append(_log_odds(classifier.run(batch), index))
+    falls = -np.concatenate(scores).reshape(len(down), len(across))
+    return np.asarray(sliding_window_view(falls, (2, 2)).mean(axis=(2, 3)))
+
+
+def _patch_spans(length: int, cells: int) -> list[slice]:
+    """Along one axis: the pixels of the two cells beside each grid line, the outer lines included."""
+    cells = min(cells, length)
+    return [slice(max(0, line - 1) * length // cells, (line + 1) * length // cells) for line in range(cells + 1)]
+
+
+def _log_odds(probabilities: Probabilities, index: int) -> NDArray[np.float64]:
+    """A sure answer's probability rounds to 1, but those of the other classes still tell how sure it is."""
+    floored = np.maximum(probabilities, np.finfo(np.float32).tiny, dtype=np.float64)
+    others = np.delete(floored, index, axis=1).sum(axis=1) if floored.shape[1] > 1 else 1
+    return np.asarray(np.log(floored[:, index] / others))
 
 
 def _pooled_axes(step: Step) -> set[int] | None:

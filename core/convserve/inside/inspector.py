@@ -54,11 +54,7 @@ class Inspector:
         self._card.need_source_graph("showing feature maps")
         for step, layer in zip(self._trace.steps, self._layers, strict=True):
             if step.name == name:
-                output = self._value_of(step.node.output[0], pixels).reshape(layer["output_shape"] or -1)
-                if axes := layer.get("spatial_axes"):
-                    output = np.moveaxis(output, axes, (-2, -1))
-                    return layer, output.reshape(-1, *output.shape[-2:])
-                return layer, output.reshape(1, -1, output.shape[-1])
+                return layer, _as_maps(self._value_of(step.node.output[0], pixels), layer)
         raise UnknownLayerError(f"the model has no layer called {name[:100]!r}; its report lists them")
 
     @cached_property
@@ -71,13 +67,28 @@ class Inspector:
 
     @cached_property
     def _class_activation(self) -> ClassActivation | None:
-        return None if self._card.stages else ClassActivation.of(self._model, self._trace)
+        is_cascade = len(self._card.stages or ()) > 1  # which has two heads, and either may answer
+        return None if is_cascade else ClassActivation.of(self._model, self._trace)
 
     def _value_of(self, tensor: str, pixels: Pixels) -> Floats:
+        graph = self._model.graph
+        if all(tensor not in node.output for node in graph.node) and all(tensor != w.name for w in graph.initializer):
+            raise UnavailableViewError(
+                f"the tensor {tensor!r} is inside a branch of the graph, where it cannot be read"
+            )
         if self._last_part is None or self._last_part[0] != tensor:
             self._last_part = tensor, open_part(self._model, [tensor])
         value = self._last_part[1].run(None, {INPUT_NAME: pixels[None]})[0]
         return np.nan_to_num(np.asarray(value, np.float32), posinf=0, neginf=0)  # attention masks hold infinities
+
+
+def _as_maps(output: Floats, layer: Layer) -> Floats:
+    if (axes := layer.get("spatial_axes")) and (shape := layer["output_shape"]):
+        grids = np.moveaxis(output.reshape(shape), axes, (-2, -1))
+        if grids.shape[-2:] != (1, 1):
+            return grids.reshape(-1, *grids.shape[-2:])
+    rows = np.atleast_1d(output.squeeze())
+    return rows.reshape(1, -1, rows.shape[-1])
 
 
 def unit_range(values: NDArray[np.floating]) -> NDArray[np.floating]:

@@ -99,6 +99,7 @@ class Input:
     shape: Shape
     channels_last: bool
     resized: bool
+    other_channels: bool  # than the graph declares
 
 
 def read_model(source: ModelSource) -> onnx.ModelProto:
@@ -145,7 +146,9 @@ def image_input(model: onnx.ModelProto, asked: str | Sequence[int] | None) -> In
             raise ModelError(f"the input size {sizes(size)} has {len(size)} axes; this model takes {example}")
         if channels_last and (size[0] == own[-1] or size[-1] != own[-1]):
             size = [*size[1:], size[0]]
-    return Input(inputs[0].name, declared.elem_type, (batch or 1, *size), channels_last, resized=size != own)
+    axis = -1 if channels_last else 0
+    other_channels = bool(own) and own[axis] not in (0, size[axis])
+    return Input(inputs[0].name, declared.elem_type, (batch or 1, *size), channels_last, size != own, other_channels)
 
 
 def sizes(shape: Sequence[int | float] | None) -> str:

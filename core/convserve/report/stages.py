@@ -26,8 +26,8 @@ class Card(BaseModel):
 
     def need_source_graph(self, purpose: str) -> None:
         if self.stages:
-            names = " or ".join(repr(stage.name) for stage in self.stages)
-            raise UnavailableViewError(f"{purpose} needs the graph before optimisation; use the source, {names}")
+            source = self.stages[-1].name  # an earlier stage of a cascade may be no file, as in "M.onnx at 160 px"
+            raise UnavailableViewError(f"{purpose} needs the graph before optimisation; use the source, {source!r}")
 
 
 def read_card(model: onnx.ModelProto) -> Card:

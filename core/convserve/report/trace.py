@@ -14,6 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_ir import DataType
 
 from convserve.errors import ModelError
+from convserve.report.costs import ARITHMETIC
 from convserve.report.graph import Buffer, Input, Shape, Step, Tensor, sizes
 from convserve.report.quantised import CONVERSIONS, float_forms
 from convserve.report.windows import windows
@@ -90,6 +91,8 @@ class Trace:
                     shape = (*outputs[0].dims[:2], *(window.output for window in sliding))
                     outputs = [replace(tensor, shape=shape) for tensor in outputs]
                 _check_fit(step, outputs[0])
+                if self.image.other_channels:
+                    _check_not_broadcast(step, outputs[0])
             if _worth_running(step, outputs[0]):
                 outputs = self._run(step) or outputs
         return [
@@ -159,6 +162,12 @@ def _check_fit(step: Step, output: Tensor) -> None:
     for window in windows(step):
         if window.output < 1:
             raise ValueError(f"its kernel spans {window.span} pixels")
+
+
+def _check_not_broadcast(step: Step, output: Tensor) -> None:
+    """Subtracting the means of three channels would quietly turn one channel into three."""
+    if step.op in ARITHMETIC and len(step.activations) == 1 and output.size > step.activations[0].size:
+        raise ValueError(f"its constants need {sizes(output.dims[1:])}")
 
 
 def _worth_running(step: Step, inferred: Tensor) -> bool:

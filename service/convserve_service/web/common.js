@@ -1,6 +1,14 @@
 // The scripts are joined into one module, in the order that page.py lists them.
 
-const state = { key: sessionStorage.getItem("key"), model: null, picture: null, pixels: null, report: null, layer: null };
+const state = {
+  key: sessionStorage.getItem("key"),
+  model: null, // its card
+  picture: null, // the last file that could be read
+  pixels: null, // what this model was given of it
+  report: null,
+  layer: null,
+  interrupted: false, // the server stopped answering, so what is shown may be half loaded
+};
 const $ = id => document.getElementById(id);
 
 /** An element. Strings become text nodes, so labels and layer names are never read as HTML. */
@@ -20,16 +28,28 @@ function showFacts(list, facts) {
   list.replaceChildren(...known.map(([name, value]) => make("div", {}, make("dt", {}, name), make("dd", {}, value))));
 }
 
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
+const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const compact = number => short.format(number).replace("B", "G"); // as in GFLOPs
+const exact = number => number && number.toLocaleString("en");
+const product = numbers => numbers.reduce((a, b) => a * b, 1);
 const sizes = shape => shape?.join("×") ?? "?";
-const modelPath = rest => `models/${encodeURIComponent(state.model.name)}/${rest}`;
+const pause = seconds => new Promise(resolve => setTimeout(resolve, 1000 * seconds));
 
-async function request(path, options = {}) {
+function modelPath(route, query = {}, { name, version } = state.model) {
+  return `models/${encodeURIComponent(name)}${route}?${new URLSearchParams({ ...query, version })}`;
+}
+
+/** A successful response, or an error that has the server's words and status. */
+async function request(path, options = {}, retries = 2) {
   const headers = state.key ? { Authorization: `Bearer ${state.key}` } : {};
-  const response = await fetch(path, { ...options, headers });
-  if (response.status === 401) $("unlock").hidden = false;
-  if (!response.ok) throw Object.assign(new Error((await response.json()).error), { status: response.status });
-  return response;
+  const response = await fetch(path, { ...options, headers }).catch(cause => {
+    throw new Error("The server does not answer.", { cause });
+  });
+  if (response.ok) return response;
+  const { status } = response;
+  if (status === 503 && retries) return pause(1).then(() => request(path, options, retries - 1));
+  const { error = `The server answered with status ${status}.` } = await response.json().catch(() => ({})); // a proxy's
+  throw Object.assign(new Error(error), { status });
 }
 
 const askFor = async (path, options) => (await request(path, options)).json();

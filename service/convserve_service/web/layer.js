@@ -6,6 +6,7 @@ let focus = [0.5, 0.5]; // the output position whose field is drawn, as shares o
 function chooseLayer(layer, reveal = false) {
   state.layer = layer;
   markChosen();
+  revealRow();
   showLayer();
   if (reveal) $("layer").scrollIntoView({ block: "nearest", behavior: "smooth" });
 }
@@ -13,19 +14,20 @@ function chooseLayer(layer, reveal = false) {
 function showLayer() {
   const { layer } = state;
   if (!layer) return;
-  const exact = value => value && value.toLocaleString("en");
   $("layer-title").replaceChildren(layer.name, make("small", {}, layer.op));
   showFacts($("layer-facts"), {
-    Shape: `${sizes(layer.input_shape)} → ${sizes(layer.output_shape)}`,
+    Stage: layer.stage,
+    Input: sizes(layer.input_shape),
+    Output: sizes(layer.output_shape),
     Kernel: layer.kernel && `${sizes(layer.kernel)}, stride ${sizes(layer.stride)}`,
     Groups: layer.groups > 1 && `${layer.groups}`,
-    Size: [...new Set(layer.formula)].join("\n"),
     Parameters: exact(layer.parameters),
     "If dense": exact(layer.dense_parameters),
     MACs: exact(layer.macs),
     "Element-wise": exact(layer.elementwise),
     Note: layer.notes.join("; "),
   });
+  $("formula").textContent = [...new Set(layer.formula)].join("\n");
   $("field-figure").hidden = !state.pixels;
   if (state.pixels) drawField();
   showMaps(0);
@@ -34,13 +36,13 @@ function showLayer() {
 /** For each of the picture's two axes: the first pixel that the focused position sees, how many, and the positions. */
 function fieldBox() {
   const { receptive_field: size, receptive_field_start: start, cumulative_stride: stride, ...layer } = state.layer;
-  if (!start) return null;
-  const stage = state.report.stages?.find(({ name }) => name === layer.stage) ?? state.report;
-  return [state.pixels.naturalHeight, state.pixels.naturalWidth].map((pixels, axis) => {
-    const positions = layer.output_shape[layer.spatial_axes[axis]];
+  const { input_shape: seen } = state.report.stages?.find(({ name }) => name === layer.stage) ?? state.report;
+  // A cascade's first stage may see a cropped or shrunk picture, and the report does not say which.
+  if (!start || seen[0] !== state.pixels.naturalHeight || seen[1] !== state.pixels.naturalWidth) return null;
+  return layer.spatial_axes.map((place, axis) => {
+    const positions = layer.output_shape[place];
     const position = Math.min(positions - 1, Math.floor(focus[axis] * positions));
-    const scale = pixels / stage.input_shape[axis]; // a cascade's first stage may see a smaller picture
-    return { from: scale * (start[axis] + position * stride[axis]), length: scale * size[axis], position, positions };
+    return { from: start[axis] + position * stride[axis], length: size[axis], position, positions };
   });
 }
 
@@ -48,18 +50,18 @@ function drawField() {
   const { context, zoom } = drawPixels($("field"));
   const box = fieldBox(), size = state.layer.receptive_field;
   if (!box) {
-    $("field-caption").textContent = size ? `Each output sees ${sizes(size)} pixels` : "Its receptive field is unknown";
+    $("field-caption").textContent = size ? `Each output sees ${sizes(size)} px` : "Its receptive field is unknown";
     return;
   }
   const [down, across] = box;
   const rectangle = [across.from, down.from, across.length, down.length].map(value => zoom * value);
-  context.fillStyle = "#0008";
+  context.fillStyle = "#0007";
   context.rect(0, 0, context.canvas.width, context.canvas.height);
   context.rect(...rectangle);
   context.fill("evenodd");
   Object.assign(context, { strokeStyle: "#ffa53d", lineWidth: 5 });
   context.strokeRect(...rectangle);
-  $("field-caption").textContent = `Output (${down.position}, ${across.position}) sees ${sizes(size)} pixels`;
+  $("field-caption").textContent = `Position (${down.position}, ${across.position}) sees ${sizes(size)} px`;
 }
 
 function tile({ index, low, high, image }) {
@@ -67,31 +69,40 @@ function tile({ index, low, high, image }) {
   return make("img", { src: image, alt: text, title: text });
 }
 
+/** Why the layer's maps cannot be shown, if so. */
+function obstacle() {
+  const source = state.model.stages?.at(-1).name;
+  if (source) return `This model was optimised, so its layers are not in the graph. Serve ${source} to see them.`;
+  return state.pixels ? null : "Choose a picture to see what this layer makes of it.";
+}
+
 const showMaps = latestOnly("layer", async (signal, first) => {
   const { layer } = state;
-  const isFirstConvolution = layer === state.report.layers.find(({ op }) => op === "Conv");
-  $("more").hidden = true;
-  $("filters-part").hidden ||= !isFirstConvolution;
+  const hasFilters = layer === state.report.layers.find(({ op, kernel }) => op === "Conv" && kernel?.length === 2);
+  $("filters-part").hidden ||= !hasFilters;
   try {
-    if (!state.picture) throw new Error("Choose a picture to see what this layer makes of it.");
-    const query = new URLSearchParams({ layer: layer.name, first, count: MAPS_AT_ONCE });
-    const { maps, count } = await askFor(modelPath(`features?${query}`), { method: "POST", body: state.picture, signal });
+    if (obstacle()) throw new Error(obstacle());
+    await pause(0.08); // a held arrow key should not ask for every layer on its way
+    signal.throwIfAborted();
+    const path = modelPath("/features", { layer: layer.name, first, count: MAPS_AT_ONCE });
+    const { maps, count } = await askFor(path, { method: "POST", body: state.picture, signal });
+    const wantsFilters = hasFilters && !first;
+    if (wantsFilters) $("filters").replaceChildren(...(await askFor(modelPath("/filters"), { signal })).filters.map(tile));
+    $("filters-part").hidden = !hasFilters;
     $("maps")[first ? "append" : "replaceChildren"](...maps.map(tile));
-    $("maps-title").textContent = `Feature maps, ${first + maps.length} of ${count}`;
+    $("maps-title").textContent = count > 1 ? `Feature maps, ${first + maps.length} of ${count}` : "Output";
     $("more").hidden = first + maps.length >= count;
-    if (isFirstConvolution && !first) {
-      $("filters").replaceChildren(...(await askFor(modelPath("filters"), { signal })).filters.map(tile));
-      $("filters-part").hidden = false;
-    }
   } catch (error) {
     signal.throwIfAborted();
     $("maps-title").textContent = "Feature maps";
     $("maps").replaceChildren(make("p", {}, error.message));
-    $("filters-part").hidden = true;
+    $("filters-part").hidden = $("more").hidden = true;
   }
 });
 
-$("more").onclick = () => showMaps($("maps").children.length);
+$("more").onclick = () => {
+  if ($("layer").ariaBusy !== "true") showMaps($("maps").children.length);
+};
 $("field").onclick = ({ offsetX, offsetY, target }) => {
   focus = [offsetY / target.clientHeight, offsetX / target.clientWidth].map(share => Math.max(0, share));
   drawField();

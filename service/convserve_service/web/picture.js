@@ -1,23 +1,27 @@
 // Choosing a picture, and showing its classes and heat map.
 
 const SAMPLES = ["cat", "coffee", "rocket"];
-const METHODS = { class_activation: "class activation", occlusion: "by occlusion" };
-const HEAT_COLOURS = [[10, 8, 50, 190], [120, 25, 110, 140], [235, 90, 35, 120], [255, 235, 90, 150]];
+const METHODS = { class_activation: "Class activation", occlusion: "Occlusion map" };
+const HEAT_COLOURS = [[15, 15, 70, 150], [130, 25, 140, 140], [240, 70, 35, 150], [255, 225, 50, 175]];
 
 const explain = latestOnly("classify", async (signal, picture, index) => {
   showProblem(null);
-  const query = index === undefined ? "" : `?index=${index}`;
-  const answer = await askFor(modelPath(`explain${query}`), { method: "POST", body: picture, signal });
+  const path = modelPath("/explain", index === undefined ? {} : { index });
+  const answer = await askFor(path, { method: "POST", body: picture, signal }).catch(error => {
+    if (!signal.aborted) $("result").hidden = !state.pixels; // what it shows may be another model's
+    throw picture.name ? new Error(`${picture.name}: ${error.message}`) : error;
+  });
   const pixels = make("img", { src: answer.pixels });
   await pixels.decode();
   signal.throwIfAborted();
+  const isNew = index === undefined || !state.pixels;
   Object.assign(state, { picture, pixels });
   $("pixels").src = answer.pixels;
-  $("pixels-caption").textContent = `What the model got, ${pixels.naturalWidth}×${pixels.naturalHeight}`;
-  $("heat-caption").textContent = `Where it sees “${answer.explained.label}”, ${METHODS[answer.method]}`;
+  $("pixels-caption").textContent = `What the model got, ${sizes([pixels.naturalWidth, pixels.naturalHeight])}`;
+  $("heat-caption").textContent = `${METHODS[answer.method]} for “${answer.explained.label}”`;
   drawHeat(answer.heat_map);
   $("result").hidden = false;
-  if (index === undefined) {
+  if (isNew) {
     $("classes").replaceChildren(...answer.predictions.map(classButton));
     showLayer();
   }
@@ -34,8 +38,14 @@ function classButton({ index, label, probability }) {
 function drawHeat(rows) {
   const { context } = drawPixels($("heat"));
   const { width, height } = context.canvas;
+  // On a grey picture, all colour is heat.
+  Object.assign(context, { globalCompositeOperation: "saturation", fillStyle: "grey" });
+  context.fillRect(0, 0, width, height);
+  context.globalCompositeOperation = "source-over";
+  // The colours start at the lower quartile, or a single cold cell would make all the others look hot.
+  const sorted = rows.flat().sort((a, b) => a - b), cold = Math.min(0.9, sorted[Math.floor(sorted.length / 4)]);
   const cells = new OffscreenCanvas(rows[0].length, rows.length).getContext("2d");
-  const greys = Uint8ClampedArray.from(rows.flat().flatMap(heat => [255 * heat, 0, 0, 255]));
+  const greys = Uint8ClampedArray.from(rows.flat().flatMap(heat => [(255 * (heat - cold)) / (1 - cold), 0, 0, 255]));
   cells.putImageData(new ImageData(greys, rows[0].length), 0, 0);
   const smooth = new OffscreenCanvas(width, height).getContext("2d");
   smooth.imageSmoothingQuality = "high";
@@ -50,7 +60,7 @@ function drawHeat(rows) {
   context.drawImage(smooth.canvas, 0, 0);
 }
 
-/** Fetched by script, because an img element could not send the key. Gives the first. */
+/** Fetched by script, because an img element could not send the key. The first is the picture to start with. */
 async function showSamples() {
   const pictures = await Promise.all(SAMPLES.map(async name => (await request(`samples/${name}.jpg`)).blob()));
   const buttons = pictures.map((picture, number) => {
@@ -58,7 +68,7 @@ async function showSamples() {
     return make("button", { onclick: () => explain(picture) }, image);
   });
   $("samples").replaceChildren(...buttons);
-  return pictures[0];
+  state.picture ??= pictures[0];
 }
 
 function take([file]) {
@@ -72,6 +82,7 @@ $("file").onchange = ({ target }) => {
 document.onpaste = event => take(event.clipboardData.files);
 for (const type of ["dragover", "dragleave", "drop"]) {
   document.addEventListener(type, event => {
+    if (!event.dataTransfer.types.includes("Files")) return;
     event.preventDefault();
     document.body.classList.toggle("dragging", type === "dragover");
     if (type === "drop") take(event.dataTransfer.files);

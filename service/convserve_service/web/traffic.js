@@ -8,8 +8,8 @@ async function readMetrics() {
   const reading = { time: performance.now() / 1000, count: 0, seconds: 0, failed: 0, waiting: 0, buckets: new Map() };
   for (const [, name, labels = "", number] of text.matchAll(/^convserve_(\w+)(\{.*\})? (\S+)$/gm)) {
     const value = Number(number);
-    if (name === "queue_depth") reading.waiting = value;
-    if (!/route="[^"]*predict/.test(labels)) continue;
+    if (name === "queue_depth") reading.waiting += value;
+    if (!/route="[^"]*(predict|infer|Infer)/.test(labels)) continue;
     if (name === "request_duration_seconds_count") reading.count += value;
     if (name === "request_duration_seconds_sum") reading.seconds += value;
     if (name === "requests_total" && !labels.includes('status="200"')) reading.failed += value;
@@ -38,8 +38,10 @@ function showTraffic() {
   const recent = between(readings.at(-1 - WINDOW) ?? readings[0], readings.at(-1));
   for (const name of ["rate", "latency"]) {
     const most = Math.max(...steps.map(step => step[name]), 1e-9);
-    const points = steps.map((step, index) => `${HISTORY - steps.length + index},${20 - (19 * step[name]) / most}`);
-    $(`${name}-line`).setAttribute("points", points.join(" "));
+    const points = steps.map((step, index) => `${HISTORY - steps.length + index},${20 - (17 * step[name]) / most}`);
+    const [area, line] = $(`${name}-chart`).children;
+    area.setAttribute("points", `${HISTORY - steps.length},20 ${points.join(" ")} ${HISTORY - 1},20`);
+    line.setAttribute("points", points.join(" "));
     $(name).textContent = name === "latency" && !recent.rate ? "–" : compact(recent[name]);
   }
   showFacts($("traffic-facts"), {
@@ -52,13 +54,15 @@ function showTraffic() {
 
 async function watchTraffic() {
   try {
-    if (state.model && !document.hidden) {
+    if (document.hidden || $("main").hidden) readings.length = 0; // a gap would stretch the window
+    else {
       const reading = await readMetrics();
       if (reading.count < readings.at(-1)?.count) readings.length = 0; // the server has restarted
       if (readings.push(reading) > HISTORY + 1) readings.shift();
       if (readings.length > 1) showTraffic();
     }
   } catch {
+    readings.length = 0;
     $("rate").textContent = $("latency").textContent = "–";
   }
   setTimeout(watchTraffic, 1000);

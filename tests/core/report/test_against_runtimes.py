@@ -110,9 +110,32 @@ def test_random_networks(graph, seed):
     assert report["layers"][-1]["receptive_field"] == widest.tolist()
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_a_field_lies_where_gradients_show_it(graph, seed):
+    net, choose = graph(2, 90, 100), random.Random(seed).choice
+    image = output = torch.ones(1, 2, 90, 100, requires_grad=True)
+    for _ in range(3):
+        output = random_block(net, 2, choose, may_grow=False)(output)
+    layer = net.layer()
+    assert layer["spatial_axes"] == [1, 2]
+    for position in np.array(output.shape[2:]) // 2 + [[0, 0], [1, -1]]:
+        pixels = torch.autograd.grad(output[(0, 0, *position)], image, retain_graph=True)[0].nonzero()[:, 2:].numpy()
+        first = layer["receptive_field_start"] + position * layer["cumulative_stride"]
+        assert pixels.min(axis=0).tolist() == first.tolist()
+        assert pixels.max(axis=0).tolist() == (first + layer["receptive_field"] - 1).tolist()
+
+
+def test_a_field_has_a_start_only_while_positions_are_alike(graph):
+    net = graph(3, 8, 10).add("Conv", (4, 3, 3, 5), pads=[1, 2, 1, 2]).add("Transpose", perm=[0, 3, 2, 1])
+    net.add("Resize", "", np.float32([1, 2, 2, 1]), mode="nearest").add("Flatten")
+    found = [(layer.get("spatial_axes"), layer.get("receptive_field_start")) for layer in net.report()["layers"]]
+    assert found == [([1, 2], [-1, -2]), ([1, 0], [-1, -2]), ([1, 0], None), (None, None)]
+
+
 def exported(path, size, channels, **modules):
     """Export `modules` in a row, taking pixel values as they are, and return a function: (pixels, layer) -> output."""
-    network = nn.Sequential(collections.OrderedDict(**modules, mean=nn.AdaptiveAvgPool2d(1), flat=nn.Flatten()))
+    head = {"mean": nn.AdaptiveAvgPool2d(1), "flat": nn.Flatten(), "one_more_class": nn.ZeroPad1d((0, 1))}
+    network = nn.Sequential(collections.OrderedDict(**modules, **head))
     labels = list(map(str, range(network(torch.zeros(1, channels, size, size)).shape[1])))
     card = ModelCard(labels=labels, resize=ResizeRule(height=size, width=size, channels=channels))
     export(Source(network, [0.0] * channels, [1 / 255] * channels, card), path)

@@ -29,6 +29,8 @@ def test_ten_filters_with_padding(graph):
         "activation_bytes": 40_960,
         "receptive_field": [5, 5],
         "cumulative_stride": [1, 1],
+        "spatial_axes": [1, 2],
+        "receptive_field_start": [-2, -2],
         "inputs": ["x"],
         "notes": [],
         "kernel": [5, 5],
