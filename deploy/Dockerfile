@@ -38,11 +38,11 @@ COPY service service
 COPY training training
 COPY loadtests/convserve_loadtests loadtests/convserve_loadtests
 # Bytecode for everything would take 115 MB, and a read-only container cannot save its own. So this keeps the
-# bytecode of what a server imports.
+# bytecode of what a server imports as it starts.
 RUN pip install --no-compile --no-deps --no-warn-script-location --root /project . \
     && cp -a /project/opt/convserve /opt \
     && /opt/convserve/bin/python -E -X pycache_prefix=/project/opt/convserve/bytecode -c \
-        'import convserve.cli, convserve.report.layers, convserve_service.command, convserve_service.server, uvloop'
+        'import convserve.cli, convserve_service.command, convserve_service.server, uvloop'
 COPY deploy/healthcheck.py /project/opt/convserve/
 # A model file, or a folder of them, within the checkout.
 ARG MODEL=core/convserve/bundled/cifar10.onnx

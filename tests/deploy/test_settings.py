@@ -1,0 +1,41 @@
+"""The manifests against the server's own settings. These need no outside program."""
+
+import pytest
+
+from convserve_service.settings import ENV_PREFIX, Settings
+from deploy.programs import environment, read_yaml
+
+POD = read_yaml("kubernetes/base/deployment.yaml")["spec"]["template"]["spec"]
+PODS = {
+    "base": POD,
+    "gpu": read_yaml("kubernetes/gpu/deployment.yaml")["spec"]["template"]["spec"],
+    "kserve": read_yaml("kubernetes/kserve/inference-service.yaml")["spec"]["predictor"],
+}
+LIBRARIES_AND_MODELS_MB = 1000
+
+
+def settings_of(pod):
+    variables = environment(pod["containers"][0]).items()
+    options = {name.removeprefix(ENV_PREFIX).lower(): value for name, value in variables if ENV_PREFIX in name}
+    options.pop("models", None)
+    return Settings.checked(**options)
+
+
+@pytest.mark.parametrize("name", PODS)
+def test_every_variable_is_an_option_and_the_budgets_fit_the_memory_limit(name):
+    settings = settings_of(PODS[name])
+    limit_mb = int(PODS[name]["containers"][0]["resources"]["limits"]["memory"].removesuffix("Gi")) * 2**30 / 1e6
+    assert settings.upload_budget_mb + settings.decode_budget_mb + LIBRARIES_AND_MODELS_MB <= limit_mb
+
+
+def test_the_grace_period_outlasts_the_drain():
+    settings = settings_of(POD)
+    assert POD["terminationGracePeriodSeconds"] > (
+        settings.drain_delay_s + settings.body_timeout_s + settings.run_timeout_s
+    )
+
+
+@pytest.mark.parametrize("name", ["base", "kserve"])
+def test_the_service_does_not_leak_into_the_options(name):
+    """With links on, a Service called convserve sets CONVSERVE_PORT to tcp://ADDRESS:8000 in every pod."""
+    assert PODS[name]["enableServiceLinks"] is False
