@@ -74,6 +74,12 @@ class Facts:
         return message
 
 
+def crop_fraction(kept: int, scaled: int) -> float:
+    """Rounded down, so that the resize rule's `kept / fraction` comes to `scaled`, and not to a hair less."""
+    fraction = 10_000 * kept // scaled / 10_000
+    return fraction if kept / fraction >= scaled else fraction - 1e-5
+
+
 def parse_size(text: str) -> tuple[int, int]:
     """ "224", or height and width as in "240x320"."""
     match = re.fullmatch(r"\s*(\d{1,9})(?:\s*[x,*\u00d7]\s*(\d{1,9}))?\s*", text.lower())

@@ -3,7 +3,6 @@
 Image processors differ in what their settings mean, so the preprocessing is found by watching the processor work.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +17,7 @@ from convserve.card import ResizeRule
 from convserve.errors import ModelError
 from convserve.pixels import to_pixels
 from convserve.session import one_line
-from convserve_export.facts import Facts
+from convserve_export.facts import Facts, crop_fraction
 from convserve_export.graphs import Floats
 from convserve_export.source import Source
 from convserve_export.timm_models import with_imagenet_ids
@@ -57,7 +56,7 @@ def load_transformers(name: str, given: Facts) -> Source:
 
 def _preprocessing(name: str, channels: Literal[1, 3], given: Facts) -> Facts:
     try:
-        processor: Any = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)  # type: ignore[no-untyped-call]
+        processor: Any = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
         def process(image: Image.Image) -> Floats:
             batch = processor(image.convert("L" if channels == 1 else "RGB"), return_tensors="pt")["pixel_values"]
@@ -92,7 +91,7 @@ def _imitate(
     rules = [
         ResizeRule(height=height, width=width, channels=channels, mode=mode, crop_fraction=share, filter=resize_filter)
         for mode in ("crop", "stretch")
-        for share in (math.floor(1e4 * height / scaled) / 1e4 for scaled in range(height, 3 * height // 2 + 1))
+        for share in (crop_fraction(height, scaled) for scaled in range(height, 3 * height // 2 + 1))
     ]
     errors = [float(np.abs(to_pixels(picture, rule) - seen).mean()) for rule in rules]
     if not min(errors) <= _MOST_GREY_LEVELS:

@@ -22,6 +22,7 @@ _NAME_WORDS = (
 _NUMBER_WORDS = ("index", "idx", "id", "classid", "classindex", "labelid", "number")
 _WORDNET_ID = re.compile(r"n\d{8}")
 _NUMBERED = re.compile(r"(\d+|n\d{8})(?:\s*[:=)]\s*|\.?\s+)(\S.*)")
+_REMARK = re.compile(r"^(# |// |```)[^\r\n]*", re.MULTILINE)
 _DELIMITERS = "\t;,|"
 
 
@@ -33,27 +34,27 @@ class Labels(NamedTuple):
 def read_labels(path: Path) -> Labels:
     content = path.read_bytes()
     try:
-        return parse_labels(content.decode(json.detect_encoding(content)), path.suffix.lower() in (".csv", ".tsv"))
+        return parse_labels(content.decode(json.detect_encoding(content)), path.suffix.lower())
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text; save it as UTF-8, with one class name on each line") from None
     except (ValueError, csv.Error) as error:
         raise DataError(f"cannot read the labels in {path}: {error}") from None
 
 
-def parse_labels(text: str, is_table: bool = False) -> Labels:
-    """Raises ValueError with the cause. Text counts as a table without `is_table` if it has a column of numbers."""
-    text = text.strip()
-    if re.match(r"\{|\[\s*[\[\]{\"'\d]", text):
+def parse_labels(text: str, suffix: str = "") -> Labels:
+    """Raises ValueError with the cause. Whatever the file's `suffix`, text with a column of numbers is a table."""
+    text = _REMARK.sub("", text).strip()
+    if suffix == ".json" or re.match(r"\{|\[\s*[\[\]{\"'\d]", text):
         return _from_table(*_table_of(_literal(text)))
-    lines = [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("# ")]
+    lines = [line.strip() for line in text.splitlines() if line.strip()]
     delimiter = max(_DELIMITERS, key=lambda each: sum(each in line for line in lines))
     table = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    rows = [cells for row in table if any(cells := [cell.strip() for cell in row]) and not cells[0].startswith("# ")]
-    if len(lines) == len(rows) == 1:  # cat, dog, bird
+    rows = [cells for row in table if any(cells := [cell.strip() for cell in row])]
+    if len(lines) == len(rows) == 1 and not _is_heading(rows[0]):  # cat, dog, bird
         return _from_table([], [[cell] for cell in rows[0] if cell])
     # In plain lines a comma is part of the name, as in "tench, Tinca tinca".
     keyed = sum(len(row) > 1 and any(map(_is_key, (row[0], row[-1]))) for row in rows)
-    if is_table or keyed > len(rows) / 2:
+    if suffix in (".csv", ".tsv") or keyed > len(rows) / 2:
         return _from_table(*_split_heading(rows))
     return _from_table([], _split_numbered(lines))
 
@@ -114,13 +115,14 @@ def _from_table(heading: list[str], rows: list[list[str]]) -> Labels:
     if not rows:
         raise ValueError("there are none")
     width = max(map(len, rows))
-    columns = [[row[at] if at < len(row) else "" for row in rows] for at in range(width)]
+    columns = [[" ".join(row[at].split()) if at < len(row) else "" for row in rows] for at in range(width)]
     headings = [_word(heading[at]) if at < len(heading) else "" for at in range(width)]
     numbers = [at for at, column in enumerate(columns) if None not in map(_number, column)]
     ids = [at for at, column in enumerate(columns) if all(map(_WORDNET_ID.fullmatch, column))]
     texts = [at for at, column in enumerate(columns) if at not in numbers + ids and any(column)]
 
-    candidates = texts or ids or numbers  # digits and ids are names where there is nothing else
+    # Digits and ids are names where there is nothing else, unless the heading says otherwise.
+    candidates = texts or ids or [at for at in numbers if headings[at] not in _NUMBER_WORDS]
     named = [at for word in _NAME_WORDS for at in candidates if headings[at] == word]
     if not named and len(candidates) != 1:
         raise ValueError("it is unclear which column holds the class names; head that column 'label'")
@@ -148,11 +150,14 @@ def _split_heading(rows: list[list[str]]) -> tuple[list[str], list[list[str]]]:
     if not rows:
         return [], []
     first, *rest = rows
-    known = any(_word(cell) in _NAME_WORDS + _NUMBER_WORDS for cell in first) and not any(map(_is_key, first))
     above_numbers = len(first) > 1 and any(
         not re.search(r"\d", top) and all(map(_is_key, below)) for top, *below in zip(*rows, strict=False)
     )
-    return (first, rest) if known or above_numbers else ([], rows)
+    return (first, rest) if _is_heading(first) or above_numbers else ([], rows)
+
+
+def _is_heading(row: list[str]) -> bool:
+    return any(_word(cell) in _NAME_WORDS + _NUMBER_WORDS for cell in row) and not any(map(_is_key, row))
 
 
 def _order(numbers: list[int]) -> list[int]:

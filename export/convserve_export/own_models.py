@@ -12,11 +12,11 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import torchvision
+import torchvision  # type: ignore[import-untyped]
 from torch import nn
 
 from convserve.errors import ModelError
-from convserve_export.facts import Facts
+from convserve_export.facts import Facts, crop_fraction
 from convserve_export.source import Source
 from convserve_export.timm_models import with_imagenet_ids
 from convserve_export.weights import Weights
@@ -57,10 +57,14 @@ def load_torchvision(call: str, given: Facts, weights: Weights | None) -> Source
     title = f"torchvision/{name}"
     if name not in torchvision.models.list_models(torchvision.models) or arguments:
         raise ModelError(f"{call} is not a torchvision classifier; those look like torchvision/resnet18")
-    pretrained = torchvision.models.get_model_weights(name)[options.pop("weights", None) or "DEFAULT"]
+    editions = torchvision.models.get_model_weights(name).__members__
+    if not (pretrained := editions.get(options.pop("weights", None) or "DEFAULT")):
+        raise ModelError(f"{title} has the weights {', '.join(editions)}; for a file of your own, use --weights")
     recipe = pretrained.transforms()
     (crop,), (scaled,) = recipe.crop_size, recipe.resize_size
-    published = Facts(size=(crop, crop), resize="crop", crop_fraction=crop / scaled, filter=recipe.interpolation.value)
+    published = Facts(
+        size=(crop, crop), resize="crop", crop_fraction=crop_fraction(crop, scaled), filter=recipe.interpolation.value
+    )
     if not weights:
         labels = with_imagenet_ids(pretrained.meta["categories"])
         published = replace(published, labels=labels, mean=recipe.mean, std=recipe.std)

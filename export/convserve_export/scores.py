@@ -1,11 +1,14 @@
 """What a network's output means, and how it becomes probabilities. A softmax is never applied twice."""
 
+import re
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from convserve.errors import ModelError
+
+_WEIGHTED_SUM = re.compile("gemm|matmul|mm$|add|conv|pool|mean", re.IGNORECASE)  # in ONNX's or autograd's words
 
 
 def are_probabilities(scores: NDArray[Any], last_op: str, classes: int) -> bool:
@@ -31,6 +34,10 @@ def are_probabilities(scores: NDArray[Any], last_op: str, classes: int) -> bool:
         return True
     if last_op in ("Softmax", "QLinearSoftmax"):
         return True
+    if width == 1 and 0 <= scores.min() <= scores.max() <= 1 and not _WEIGHTED_SUM.search(last_op):
+        raise ModelError(
+            "the model's one output could be a logit or a probability; let it end in a linear layer or a sigmoid"
+        )
     return bool(width > 1 and scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=2e-3))
 
 

@@ -25,6 +25,7 @@ def read(tmp_path, name, content):
         ("l.json", '["cr\\u00e8me brûlée", "dog", "sea lion"]'),
         ("l.json", '["crème brûlée", "dog", "sea lion",]'),
         ("l.json", '{"2": "sea lion", "0": "crème brûlée", "1": "dog"}'),
+        ("l.json", '// from training\n["crème\xa0brûlée", "dog", "sea lion"]'),
         ("l.json", '{"dog": 1, "sea lion": 2, "crème brûlée": 0}'),
         ("l.json", '{"size": 8, "id2label": {"0": "crème brûlée", "1": "dog", "2": "sea lion"}}'),
         ("l.json", '{"classes": ["crème brûlée", "dog", "sea lion"]}'),
@@ -83,6 +84,9 @@ def test_wordnet_ids_are_kept_apart(tmp_path, text):
     ("name", "content", "words"),
     [
         ("l.txt", " \n", "there are none"),
+        ("l.csv", "id,name\n", "there are none"),
+        ("l.csv", "id,name\n1,\n0,\n", "which column"),
+        ("l.json", "cat\ndog", "not valid JSON"),
         ("l.json", "[]", "there are none"),
         ("l.txt", "café\nthé".encode("cp1252"), "not UTF-8"),
         ("l.json", '["cat", "dog"', "not valid JSON"),

@@ -37,17 +37,17 @@ def one_at_a_time(model: ir.Model, batch: int) -> ir.Model:
     body.inputs.extend([turn, *flags])
     for flag in flags:
         body.outputs.append(same := add_node(body, "Identity", flag))
-        same.dtype, same.shape = flag.dtype, flag.shape
+        same.type, same.shape = flag.type, flag.shape
     rows = add_node(body, "Concat", *[add_node(body, "Reshape", turn, [1])] * batch, axis=0)
     inner_image.replace_all_uses_with(add_node(body, "Gather", image, rows))
     body.outputs.append(answer := add_node(body, "Gather", answers, np.int64(0)))
     assert answers.shape is not None
-    answer.dtype, answer.shape = answers.dtype, ir.Shape(answers.shape[1:])
+    answer.type, answer.shape = answers.type, ir.Shape(answers.shape[1:])
 
     count = add_node(graph, "Gather", add_node(graph, "Shape", image), np.int64(0))
     true = add_constant(graph, "true", np.True_)
     output = ir.node("Loop", [count, true, true], {"body": body}, num_outputs=2, graph=graph).outputs[1]
-    output.name, output.dtype, output.shape = answers.name, answers.dtype, answers.shape
+    output.name, output.type, output.shape = answers.name, answers.type, answers.shape
     answers.name, answers.shape = "answers", None
     graph.outputs.append(output)
     return tidy(ir.Model(graph, ir_version=model.ir_version, metadata_props=dict(model.metadata_props)))

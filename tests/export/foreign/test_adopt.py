@@ -263,6 +263,7 @@ def test_a_model_file_can_be_given_other_labels(colours, tmp_path):
         ({}, {"output": "logits"}, "no output called 'logits', only 'output'"),
         ({}, {"crop_fraction": 87.5}, "crop_fraction"),
         ({"ending": ["Sigmoid"]}, {}, "ends in a sigmoid"),
+        ({"classes": 1, "ending": ["Sigmoid", "Abs"]}, {"classes": 2}, "a logit or a probability"),
         ({"ending": ["Log"]}, {}, "not a finite number"),
         ({"ending": [("Softmax", {"axis": 0})]}, {}, "not written.*sum to"),
         ({"ending": [("ArgMax", {"axis": 1})]}, {}, "gives no scores"),

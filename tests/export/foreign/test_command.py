@@ -12,7 +12,7 @@ from convserve.card import ResizeRule
 from convserve.cli import EXTRAS
 from convserve.errors import ModelError
 from convserve.pixels import to_pixels
-from convserve_export.facts import parse_channel_values, parse_size
+from convserve_export.facts import crop_fraction, parse_channel_values, parse_size
 from kit import convserve, serving
 
 # The command as in a plain install, where no package of any extra can be imported.
@@ -84,6 +84,11 @@ def test_a_mean_as_people_type_it(text):
 def test_a_mean_that_cannot_be_meant_is_refused(option, text, words):
     with pytest.raises(ModelError, match=words):
         parse_channel_values(option, text)
+
+
+def test_a_crop_fraction_gives_back_the_scaled_size():
+    pairs = [(kept, scaled) for kept in range(16, 800) for scaled in range(kept, 3 * kept // 2)]
+    assert [pair for pair in pairs if int(pair[0] / crop_fraction(*pair)) != pair[1]] == []
 
 
 def test_sizes():
