@@ -42,7 +42,7 @@ function showTraffic() {
     const [area, line] = $(`${name}-chart`).children;
     area.setAttribute("points", `${HISTORY - steps.length},20 ${points.join(" ")} ${HISTORY - 1},20`);
     line.setAttribute("points", points.join(" "));
-    $(name).textContent = name === "latency" && !recent.rate ? "–" : compact(recent[name]);
+    $(name).textContent = name === "latency" && !recent.rate ? "–" : exact(Number(recent[name].toPrecision(3)));
   }
   showFacts($("traffic-facts"), {
     Median: recent.percentile(0.5),
