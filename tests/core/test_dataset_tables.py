@@ -48,6 +48,12 @@ def test_a_table_as_people_keep_it_reads_like_a_clean_one(read, text):
     assert read(text) == {"all": EXPECTED}
 
 
+def test_other_scripts_are_read_from_unicode_and_never_garbled(read):
+    assert read("img/1.jpg,钵噶凰镑") == {"all": [("img/1.jpg", "钵噶凰镑")]}
+    with pytest.raises(DataError, match="CSV UTF-8"):
+        read("img/1.jpg,кошка", "cp1251")
+
+
 def test_a_split_column(read):
     text = "img/1.jpg,Training,a\nimg/2 a.jpg,train,A\nimg/3.JPG,valid,a\n"
     assert read(text) == {"train": [("img/1.jpg", "a"), ("img/2 a.jpg", "A")], "val": [("img/3.JPG", "a")]}

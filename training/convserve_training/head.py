@@ -13,14 +13,18 @@ from convserve_training.networks import head_of
 from convserve_training.runner import Runner
 
 PENALTIES = (3.0, 0.3, 0.03, 0.003)  # from strong to weak, as each fit starts from the last
+ENOUGH_FOR_A_START = 2000
 MOST_VALUES = 250_000_000  # features and logits held in memory: 1 GB
 
 
 def fit_head(runner: Runner, train: Pictures, val: Pictures) -> Score:
     """Set the head to the logistic regression that does best on `val`, and return how well that is."""
     head, device = head_of(runner.network), runner.team.device
-    if len(train) > (most := MOST_VALUES // (head.in_features + head.out_features)):
-        note(f"The head is fitted on {most:,} of the pictures, to bound memory")
+    most = MOST_VALUES // (head.in_features + head.out_features)
+    if runner.recipe.epochs != 0 and not runner.recipe.gives_up:  # epochs are sure to follow, and need only a start
+        most = min(most, max(ENOUGH_FOR_A_START, 20 * head.out_features))
+    if len(train) > most:
+        note(f"The head is fitted on {most:,} of the pictures")
         train = train.subset(sorted(random.Random(runner.recipe.seed).sample(range(len(train)), most)))
     features, val_features = (
         runner.outputs(part, runner.network[:-1], "Computing features").to(device) for part in (train, val)

@@ -24,7 +24,8 @@ from convserve_training.splits import Splits
 # Mending fewer than 5 of 5 mistakes would happen by chance more than once in 20 times.
 MISTAKES_TO_SHOW_A_GAIN = 5
 PATIENCE_EPOCHS = 2
-EPOCHS_BEFORE_ERASING = 6  # it guards against learning pictures by heart, and only slows a network that has not yet
+# Erasing guards against learning pictures by heart, which takes some epochs. The end is spent on whole pictures.
+EPOCHS_BEFORE_ERASING, ERASING_UNTIL = 6, 0.8
 WHITENING_PIXELS = 1_000_000
 
 
@@ -95,7 +96,7 @@ def _one_epoch(state: Checkpoint, train: Pictures, runner: Runner, model: nn.Mod
     for step, batch in enumerate(progress(batches, len(batches), f"Epoch {epoch + 1}"), start=1):
         mine = batch[team.rank :: team.size]
         images = augment(runner.inputs(train, mine), mirrored[mine], recipe.shift, recipe.zoom)
-        if recipe.erase and epoch >= EPOCHS_BEFORE_ERASING:
+        if recipe.erase and epoch >= EPOCHS_BEFORE_ERASING and state.progress < ERASING_UNTIL:
             images = erase(images, recipe.erase)
         with team.autocast(recipe.precision):
             logits = model(images)

@@ -31,7 +31,7 @@ class Runner:
         width, height = self.recipe.size
         size = max(1, CPU_BATCH_PIXELS * (1 if self.team.device.type == "cpu" else 16) // (width * height))
         share = torch.arange(len(pictures)).tensor_split(self.team.size)[self.team.rank]
-        batches = share.split(size) if len(share) else ()
+        batches = torch.split(share, size) if len(share) else ()
         with self.team.autocast(self.recipe.precision):
             mine = [
                 module(self.inputs(pictures, batch)).float().cpu()

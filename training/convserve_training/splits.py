@@ -17,6 +17,7 @@ from convserve_training.cache import Pictures
 HELD_OUT_SHARE = 0.15
 ENOUGH_HELD_OUT, ENOUGH_FOR_A_CLASS = 2000, 20  # beyond the greater of these, pictures do more good in training
 IMBALANCE = 3  # the largest class over the smallest
+_HELD_BACK: list[str] = ["val", "test"]
 
 
 @dataclass
@@ -38,7 +39,10 @@ def training_samples(dataset: Dataset) -> list[Sample]:
     if not samples:
         raise DataError(f"{dataset.name} has a {' and a '.join(dataset.splits)} split, but no train split")
     if all(sample.name == samples[0].name for sample in samples):
-        raise DataError(f"{dataset.name} has one class to train on, {samples[0].name!r}; a classifier needs two")
+        raise DataError(
+            f"{dataset.name} has one class to train on, {samples[0].name!r}; "
+            "give a folder with two or more class folders, or a CSV file of labels"
+        )
     return samples
 
 
@@ -48,7 +52,7 @@ def prepare(dataset: Dataset, card: ModelCard, seed: int, folder: Path) -> Split
     The split that is scored at the end plays no part in any choice. So unless the data has both a val and a test
     split, validation pictures come out of the training split.
     """
-    others = {split: dataset.splits[split] for split in ("val", "test") if split in dataset.splits}
+    others = {split: dataset.splits[split] for split in _HELD_BACK if split in dataset.splits}
     for samples in others.values():  # an unknown class should stop the run before the decoding, not after it
         class_indices(samples, card)
     given = training_samples(dataset)

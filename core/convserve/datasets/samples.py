@@ -19,7 +19,7 @@ UNSPLIT = "all"  # the one split of data that has none
 SCORING_ORDER = ("test", "val", "train", UNSPLIT)
 
 _SPLITS = {"train": "train|training", "val": "val|valid|validation|validate|dev|eval", "test": "test|testing"}
-_FILLER = r"(?:set|data|dataset|split|images|imgs|seg|[\W\d_])*"
+_FILLER = r"(?:set|data|split|images|imgs|seg|[\W\d_])*"
 
 
 class Sample(NamedTuple):

@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-import charset_normalizer
+from bs4.dammit import UnicodeDammit
 
 from convserve.datasets.samples import IMAGE_SUFFIXES, UNSPLIT, Sample, Splits, composed, some, split_called
 from convserve.errors import DataError
@@ -18,6 +18,7 @@ LABEL_HEADINGS = ("label", "labels", "labelname", "class", "classname", "categor
 SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "partition")
 
 _SUFFIXES = tuple(IMAGE_SUFFIXES - {""})
+_NOT_WESTERN = re.compile(r"[^\x00-\x7f]{3}")  # what other scripts and binary files look like in Windows-1252
 _NO_LABEL = re.compile(r"|#(N/A|REF!|VALUE!|NAME\?|DIV/0!)")  # a formula that failed is no class
 
 
@@ -71,12 +72,13 @@ def read_table(file: Path) -> Splits:
 
 def _rows(file: Path) -> list[_Row]:
     """The rows that are not blank, cut at the separator that sets the most file names apart from other cells."""
-    text = charset_normalizer.from_path(file, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
-    if text is None:
-        raise DataError(f'{file} is not a table of text in a known encoding; save it as "CSV UTF-8"')
+    decoded = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    text = decoded.unicode_markup or ""
+    if not str(decoded.original_encoding).startswith("utf") and _NOT_WESTERN.search(text):
+        raise DataError(f'{file} is not text in UTF-8, UTF-16 or Windows-1252; save it as "CSV UTF-8"')
     readings = []
     for separator in ",;\t|":
-        reader = csv.reader(io.StringIO(str(text), newline=""), delimiter=separator, skipinitialspace=True)
+        reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
         try:
             rows = [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
         except csv.Error as error:

@@ -1,0 +1,39 @@
+from pathlib import Path
+
+import pytest
+
+from convserve import Classifier
+from convserve.datasets import class_samples
+from convserve.evaluation import evaluate
+from convserve_training.choices import Choices
+from convserve_training.run import train
+from kit import serving
+
+pytestmark = pytest.mark.real_data
+
+FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
+
+
+def test_a_few_hundred_photos_with_no_options_give_a_model_that_serves(real_data, tmp_path):
+    flowers = real_data("flowers")
+    model = train(flowers, tmp_path, Choices())
+    photos = sorted(flowers.glob("val/*/*"))[::10]
+    with serving(model) as server:
+        labels = [server.post("/predict", photo.read_bytes()).json["predictions"][0]["label"] for photo in photos]
+        accuracy = server.get("/models/model").json["accuracy"]
+    assert sum(label == photo.parent.name for label, photo in zip(labels, photos, strict=True)) >= 22
+    assert (accuracy["images"], accuracy["data"]) == (250, "flowers, val split")
+    assert accuracy["top1"] >= 0.92
+
+
+def test_one_epoch_on_the_original_fashion_mnist_files(tmp_path):
+    card = Classifier(train(FASHION_MNIST, tmp_path, Choices(epochs=1))).card
+    assert (card.resize.shape, card.accuracy.images, "Ankle boot" in card.labels) == ((28, 28, 1), 10_000, True)
+    assert card.accuracy.top1 >= 0.89
+    assert card.accuracy.confidence == pytest.approx(card.accuracy.top1, abs=0.02)
+
+
+def test_the_bundled_model_is_as_good_as_its_card_says(real_data):
+    classifier = Classifier()
+    result, stated = evaluate(classifier, class_samples(real_data("cifar10") / "test")), classifier.card.accuracy
+    assert (result.top1, result.confidence) == pytest.approx((stated.top1, stated.confidence), abs=3e-4)
