@@ -116,7 +116,7 @@ def read_model(source: ModelSource) -> onnx.ModelProto:
         raise ModelError(f"{name} is not an ONNX model: {one_line(error)}") from None
     if not model.graph.node:
         raise ModelError(f"{name} is not an ONNX model: it holds no operators")
-    texts = [value.name for value in (*model.graph.input, *model.graph.initializer)]
+    texts = [value.name for value in model.graph.input] + [weight.name for weight in model.graph.initializer]
     texts += [text for node in model.graph.node for text in (node.name, node.op_type, node.domain, *node.output)]
     if not all(isinstance(text, str) for text in texts):  # protobuf gives bytes for what it cannot decode
         raise ModelError(f"{name} is damaged: it holds a name that is not UTF-8")
