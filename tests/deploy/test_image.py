@@ -19,6 +19,11 @@ from deploy.programs import CHECKOUT, DEPLOY, free_ports, run, running
 from kit import Server, colour_folders, colour_model, encode, multipart, plain, scene, serving, wait_for
 
 
+def first_process(sandbox):
+    """The id, as seen from outside, of the container's PID 1."""
+    return int(Path(f"/proc/{sandbox.pid}/task/{sandbox.pid}/children").read_text())
+
+
 @dataclass
 class Image:
     root: Path
@@ -32,7 +37,7 @@ class Image:
             *("bwrap", "--ro-bind", self.root, "/", "--dev", "/dev", "--proc", "/proc", *mounts, "--chdir", "/"),
             *("--unshare-pid", "--as-pid-1", "--clearenv"),
             *(word for name, value in variables.items() for word in ("--setenv", name, str(value))),
-            *("setpriv", "--reuid", user, "--regid", group, "--clear-groups", "--no-new-privs", "--pdeathsig=KILL"),
+            *("setpriv", "--reuid", user, "--regid", group, "--clear-groups", "--no-new-privs"),
             *arguments,
         ]
 
@@ -48,8 +53,12 @@ class Image:
         env = {"CONVSERVE_HOST": "127.0.0.1", "CONVSERVE_PORT": port} | (env or {})
         command = self.command(*self.config["Entrypoint"], *self.config["Cmd"], env=env, mounts=mounts)
         with running(*command, log=log) as process:
-            process.wait_until(lambda: "Ready at" in log.read_text())
-            yield Server(process, port)
+            try:
+                process.wait_until(lambda: "Ready at" in log.read_text())
+                yield Server(process, port)
+            finally:
+                if process.poll() is None:  # bubblewrap passes no signal on
+                    os.kill(first_process(process), signal.SIGKILL)
 
     def packages(self):
         found = distributions(path=[str(*self.root.glob("opt/convserve/lib/*/site-packages"))])
@@ -138,7 +147,7 @@ def test_the_image_classifies_as_a_plain_user_and_drains_on_sigterm(image, real_
         assert [server.get(path).status for path in ("/", "/report", "/docs", "/metrics")] == [200] * 4
         image.health(server.port, status=0)
 
-        pid = int(Path(f"/proc/{server.process.pid}/task/{server.process.pid}/children").read_text())
+        pid = first_process(server.process)
         status = Path(f"/proc/{pid}/status").read_text()
         assert "\nUid:\t10001\t10001\t" in status
         assert f"\nNSpid:\t{pid}\t1\n" in status

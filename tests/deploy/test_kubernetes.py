@@ -192,6 +192,7 @@ def test_the_pods_of_the_job_train_one_model_together(cluster, tmp_path):
             nodes.append(stack.enter_context(running(Path(sys.executable).with_name(name), *words, **options)))
         for node in nodes:
             assert node.wait(300) == 0, node.log.read_text()[-3000:]
+    assert "2 processes" in nodes[0].log.read_text()
     (tmp_path / "red.png").write_bytes(plain("red"))
     answer = json.loads(convserve("predict", tmp_path / "run/model.onnx", tmp_path / "red.png", "--json").stdout)
-    assert sorted(each["label"] for each in answer["predictions"]) == ["blue", "green", "red"]
+    assert answer["predictions"][0]["label"] == "red"
