@@ -3,10 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PEERS := .work/peers
+PARALLEL := --numprocesses 2 --dist loadfile
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run gpu test test-real soak lint bench bench-gpu
+.PHONY: run gpu test test-real soak lint bench bench-width bench-gpu
 
 # Serve the bundled model, or others: make run ARGS="model.onnx --port 9000"
 run: $(VENV)/.serve
@@ -19,11 +20,11 @@ gpu: $(VENV)/.serve
 
 # The tests that need no data and no model hub.
 test: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 # The tests on real images and pretrained models.
 test-real: $(VENV)/.dev
-	$(BIN)/pytest -m real_data $(ARGS)
+	$(BIN)/pytest -m real_data $(PARALLEL) $(ARGS)
 
 # Overload, memory and response times. Run it on an otherwise idle machine.
 soak: $(VENV)/.dev
@@ -38,6 +39,10 @@ lint: $(VENV)/.dev
 # The race against the peers, or some rows of it: make bench ARGS="tiny photo". Needs Linux and wrk.
 bench: $(VENV)/.dev $(PEERS)/.installed
 	PYTHONPATH=loadtests $(BIN)/python -m race --peers $(PEERS) $(ARGS)
+
+# convserve alone, through each way in and on each kind of input. Run `make bench` first.
+bench-width: $(VENV)/.dev
+	PYTHONPATH=loadtests $(BIN)/python -m race.width $(ARGS)
 
 # Parity and speed on a GPU: make bench-gpu ARGS=JPEG_FOLDER. docs/gpu.md has the set-up.
 bench-gpu: $(VENV)/.dev

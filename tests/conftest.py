@@ -1,3 +1,4 @@
+import fcntl
 import os
 import subprocess
 from pathlib import Path
@@ -6,6 +7,9 @@ import pytest
 from hypothesis import settings
 
 from kit import colour_model, convserve
+
+# PyTorch's threads would otherwise spin, which makes it many times slower beside another test process.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -25,7 +29,10 @@ def real_data():
     target = Path(os.environ.get("CONVSERVE_DATA", Path(__file__).parents[1] / ".work" / "data"))
 
     def unpack(name):
-        subprocess.run([SHARED / "data" / "unpack", target, name], check=True)
+        target.mkdir(parents=True, exist_ok=True)
+        with (target / ".lock").open("w") as lock:  # tests run in several processes
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            subprocess.run([SHARED / "data" / "unpack", target, name], check=True)
         return target / name
 
     return unpack

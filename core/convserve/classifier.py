@@ -98,12 +98,22 @@ class Classifier:
             return self.predict([images], top_k)[0]
         sources = list(images)
         ranked = []
-        for position, (source, outcome) in enumerate(zip(sources, self.score(sources), strict=True)):
+        for position, (source, outcome) in enumerate(zip(sources, self.classify(sources, top_k), strict=True)):
             if isinstance(outcome, ImageError):
                 name = source if isinstance(source, str | os.PathLike) else f"image {position}"
                 raise type(outcome)(f"{name}: {outcome}")
-            ranked += self.rank(outcome[None], top_k)
+            ranked.append(outcome)
         return ranked
+
+    def classify(
+        self, images: Sequence[ImageSource], top_k: int, max_megapixels: float = MAX_MEGAPIXELS
+    ) -> Iterator[list[Prediction] | ImageError]:
+        """As `score`, but ranked."""
+        outcomes = self.score(images, max_megapixels)
+        while some := list(itertools.islice(outcomes, self.batch_size)):
+            rows = [outcome for outcome in some if not isinstance(outcome, ImageError)]
+            rankings = iter(self.rank(np.array(rows), top_k) if rows else ())
+            yield from (outcome if isinstance(outcome, ImageError) else next(rankings) for outcome in some)
 
     def score(
         self, images: Sequence[ImageSource], max_megapixels: float = MAX_MEGAPIXELS

@@ -51,17 +51,15 @@ def is_tiny(data: bytes) -> bool:
         height, width, _, _ = simplejpeg.decode_jpeg_header(data)
     except (LookupError, ValueError):
         return False
-    return height * width <= 128 * 128
+    return bool(height * width <= 128 * 128)
 
 
 def decode(data: bytes, header: Header, shrink: int) -> NDArray[np.uint8] | None:
     """uint8 [H, W, 1 or 3] at 1/`shrink` of full size, or None if libjpeg has any complaint."""
     width, height, colour_space, _ = header
+    least = {"min_width": -(-width // shrink), "min_height": -(-height // shrink)} if shrink > 1 else {}
     try:
-        if shrink == 1:
-            return simplejpeg.decode_jpeg(data, colour_space)
-        return simplejpeg.decode_jpeg(
-            data, colour_space, min_width=-(-width // shrink), min_height=-(-height // shrink)
-        )
+        pixels: NDArray[np.uint8] = simplejpeg.decode_jpeg(data, colour_space, **least)
     except ValueError:
         return None
+    return pixels

@@ -46,7 +46,10 @@ def open_session(model: ModelSource, device: Device = "cpu", threads: int = 1, g
         session = InferenceSession(model, _options(threads), providers=[_CPU], enable_fallback=False)
     except Exception as error:
         if "External data" in str(error):
-            raise ModelError(f"{name} keeps its weights in another file; a model must be one whole file") from None
+            from convserve.export_line import export_advice
+
+            advice = "" if isinstance(model, bytes) else f"; {export_advice(Path(model))}"
+            raise ModelError(f"{name} keeps its weights in another file, but must be one whole file{advice}") from None
         raise ModelError(f"{name} is not a usable ONNX model: {one_line(error)}") from None
     if device not in ("auto", "cpu"):  # the file is sound, so the device is to blame
         raise DeviceError(f"device {device} was asked for, but {name} cannot run on it: {cause}")

@@ -22,7 +22,9 @@ def are_probabilities(scores: NDArray[Any], last_op: str, classes: int) -> bool:
             1: "; a model with one output needs two, first the class for a low score",
             classes + 1: "; if the first output is TensorFlow's background class, add a label for it",
         }
-        raise ModelError(f"the model gives {width} scores, but there are {classes} labels{advice.get(width, '')}")
+        given = "one score" if width == 1 else f"{width} scores"
+        named = "is one label" if classes == 1 else f"are {classes} labels"
+        raise ModelError(f"the model gives {given}, but there {named}{advice.get(width, '')}")
     if not np.isfinite(scores).all():
         raise ModelError("the model gives a score that is not a finite number; check --mean, --std and its weights")
     if "Sigmoid" in last_op:

@@ -64,7 +64,12 @@ async def classify(
     left = None
     if receive and not ticket.tiny:  # for tiny work, watching would cost more than it could save
         left = asyncio.ensure_future(receive())  # after the body, the only message is a disconnect
-        left.add_done_callback(lambda _: ticket.fail(RequestError("client_gone", "the client left")))
+
+        def drop(_: object) -> None:
+            if not (view and ticket.taken):  # a view under way keeps its turn, or the next would block a second lane
+                ticket.fail(RequestError("client_gone", "the client left"))
+
+        left.add_done_callback(drop)
     try:
         return await ticket.answer
     finally:

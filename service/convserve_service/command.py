@@ -1,6 +1,8 @@
 """`convserve serve`. Its options are made from the fields of Settings, so each is described once."""
 
 import inspect
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,6 +27,9 @@ def command(models: Models = None, **options: Any) -> None:
     a variable, CONVSERVE_API_KEY, because other users can read a command line.
     """
     settings = Settings.checked(**{name: value for name, value in options.items() if value is not None})
+
+    # As PID 1 of a container, a process with no handler would ignore SIGTERM while it loads.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
     from convserve_service.server import serve  # --help should not wait for FastAPI and onnxruntime
 

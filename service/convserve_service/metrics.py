@@ -15,7 +15,7 @@ from convserve_service.model_metrics import model_families
 from convserve_service.store import Store
 
 OTHER = "other"  # the label for any path that is not a route, and any status that we do not send ourselves
-_STATUSES = (200, 307, *sorted(set(STATUSES.values())))
+_STATUSES: tuple[int | str, ...] = (200, 307, *sorted(set(STATUSES.values())), OTHER)
 _CLASSIFIES = re.compile("predict|[iI]nfer")
 
 
@@ -23,7 +23,7 @@ class RouteMetrics:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self.duration = Histogram(ledger, SECONDS)
-        self.status_cells: dict[int | str, int] = {status: ledger.counters(1) for status in (*_STATUSES, OTHER)}
+        self.status_cells = {status: ledger.counters(1) for status in _STATUSES}
 
     def observe(self, status: int, seconds: float) -> None:
         self._ledger.own[self.status_cells.get(status) or self.status_cells[OTHER]] += 1

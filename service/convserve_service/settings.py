@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from pydantic import Field, SecretStr, ValidationError, field_validator, model_validator
+from pydantic_core import PydanticUseDefault
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from convserve.devices import Device
@@ -49,6 +50,14 @@ class Settings(BaseSettings):
     tls_key: Path | None = Field(None, description="The certificate's private key, if it is in its own file.")
     access_log: bool = Field(False, description="Log every request, not only those that fail on our side.")
     traces: bool = Field(False, description="Send OpenTelemetry traces to OTEL_EXPORTER_OTLP_ENDPOINT.")
+
+    @field_validator("port", "grpc_port", mode="before")
+    @classmethod
+    def _not_a_service_link(cls, value: object) -> object:
+        """Kubernetes sets CONVSERVE_PORT=tcp://... in every pod beside a Service called convserve."""
+        if isinstance(value, str) and value.startswith("tcp://"):
+            raise PydanticUseDefault
+        return value
 
     @field_validator("api_key")
     @classmethod

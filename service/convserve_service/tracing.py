@@ -51,7 +51,7 @@ class Tracing:
     def record_stages(self, model: Model, tickets: Iterable[Ticket], started: float, result: BatchResult) -> None:
         """Spans for a batch that has ended, in the trace of each request that had images in it."""
         to_epoch = time.time() - time.perf_counter()
-        about = {
+        about: dict[str, str | int] = {
             "convserve.model": model.name,
             "convserve.version": model.version,
             "convserve.device": model.classifier.device,

@@ -128,7 +128,8 @@ class Supervisor:
 
     def _become_worker(self, number: int, channel: socket.socket) -> NoReturn:
         try:
-            for inherited in (self._events, self._listener, *(worker.channel for worker in self._workers.values())):
+            self._events.close()
+            for inherited in (self._listener, *(worker.channel for worker in self._workers.values())):
                 inherited.close()
             self._service.ledger.take_row(number)
             self._service.start()

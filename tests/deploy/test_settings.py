@@ -33,9 +33,3 @@ def test_the_grace_period_outlasts_the_drain():
     assert POD["terminationGracePeriodSeconds"] > (
         settings.drain_delay_s + settings.body_timeout_s + settings.run_timeout_s
     )
-
-
-@pytest.mark.parametrize("name", ["base", "kserve"])
-def test_the_service_does_not_leak_into_the_options(name):
-    """With links on, a Service called convserve sets CONVSERVE_PORT to tcp://ADDRESS:8000 in every pod."""
-    assert PODS[name]["enableServiceLinks"] is False

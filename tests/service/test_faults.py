@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from convserve_service.settings import Settings
 from kit import colour_model, convserve, encode, multipart, plain, serving, wait_for
 
 RED = plain("red")
@@ -131,3 +132,8 @@ def test_the_bundled_model_serves_and_the_printed_curl_line_works():
     with serving() as server:
         line = [server.process.stdout.readline() for _ in range(2)][-1].partition("Try: ")[2]
         assert '"label":"ship"' in subprocess.check_output(line, shell=True, text=True).partition("},")[0]
+
+
+def test_the_variable_that_kubernetes_sets_for_a_service_is_not_taken_for_the_port(monkeypatch):
+    monkeypatch.setenv("CONVSERVE_PORT", "tcp://10.96.0.7:80")
+    assert Settings.checked().port == 8000

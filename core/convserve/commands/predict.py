@@ -1,10 +1,12 @@
 """`convserve predict`."""
 
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
+import orjson
 import typer
 
 from convserve.classifier import Classifier, Prediction
@@ -37,12 +39,12 @@ def command(
 
     def answers() -> Iterator[Answer]:
         nonlocal failures
-        for file, outcome in zip(files, classifier.score(files, max_megapixels), strict=True):
+        for file, outcome in zip(files, classifier.classify(files, top_k, max_megapixels), strict=True):
             if isinstance(outcome, ImageError):
                 failures += 1
                 yield str(file), [], outcome
             else:
-                yield str(file), classifier.rank(outcome[None], top_k)[0], None
+                yield str(file), outcome, None
 
     if as_json:
         _print_json_lines(answers())
@@ -57,10 +59,9 @@ def command(
 
 def _print_json_lines(answers: Iterator[Answer]) -> None:
     for path, predictions, error in answers:
-        if error:
-            print(json.dumps({"path": path, "error": str(error), "code": error.code}))
-        else:
-            print(json.dumps({"path": path, "predictions": [vars(prediction) for prediction in predictions]}))
+        found = {"error": str(error), "code": error.code} if error else {"predictions": predictions}
+        name = orjson.Fragment(json.dumps(path))  # orjson is faster, but refuses names that are not UTF-8
+        sys.stdout.buffer.write(orjson.dumps({"path": name, **found}, option=orjson.OPT_APPEND_NEWLINE))
 
 
 def _csv_rows(answers: Iterator[Answer]) -> Iterator[tuple[object, ...]]:

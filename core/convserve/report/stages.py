@@ -27,7 +27,7 @@ class Card(BaseModel):
     def need_source_graph(self, purpose: str) -> None:
         if self.stages:
             source = self.stages[-1].name  # an earlier stage of a cascade may be no file, as in "M.onnx at 160 px"
-            raise UnavailableViewError(f"{purpose} needs the graph before optimisation; use the source, {source!r}")
+            raise UnavailableViewError(f"{purpose} needs the graph before it was rewritten; use the source, {source!r}")
 
 
 def read_card(model: onnx.ModelProto) -> Card:
@@ -41,7 +41,7 @@ def read_card(model: onnx.ModelProto) -> Card:
 def staged_report(stages: list[Source]) -> LayerReport:
     """The report of an optimised model, from its sources' reports alone."""
     names = " and ".join(stage.name for stage in stages)
-    origin = f"This model was optimised. The layers and byte counts are those of {names}, before optimisation."
+    origin = f"This model's graph was rewritten. The layers and byte counts are those of {names}, before that."
     if len(stages) == 1:
         return {**stages[0].report, "notes": [origin, *stages[0].report["notes"]]}
     each = [stage.report["totals"] for stage in stages]

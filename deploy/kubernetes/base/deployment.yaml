@@ -8,8 +8,6 @@ spec:
     rollingUpdate: {maxSurge: 25%, maxUnavailable: 0}
   template:
     spec:
-      # Or Kubernetes sets CONVSERVE_PORT=tcp://... for the Service, and the server reads that as its own option.
-      enableServiceLinks: false
       automountServiceAccountToken: false
       # The drain delay, then the longest that a request may take: 60 s for its body and 60 s for its run.
       terminationGracePeriodSeconds: 135

@@ -11,7 +11,6 @@ spec:
   predictor:
     minReplicas: 2
     maxReplicas: 10
-    enableServiceLinks: false  # a Service called convserve would set CONVSERVE_PORT
     containers:
       - name: kserve-container
         image: convserve

@@ -25,7 +25,6 @@ spec:
     spec:
       restartPolicy: Never
       subdomain: convserve-train
-      enableServiceLinks: false
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true

@@ -44,7 +44,9 @@ class GrpcServer:
         # A message's size is unknown until all of it is in memory. So only as many are read at once as would
         # fit the upload budget at the largest size, and flow control holds back the rest.
         self._readers = asyncio.Semaphore(int(settings.upload_budget_mb / settings.max_body_mb))
-        handlers = {name: grpc.stream_unary_rpc_method_handler(functools.partial(self._unary, name)) for name in CALLS}
+        handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+            name: grpc.stream_unary_rpc_method_handler(functools.partial(self._unary, name)) for name in CALLS
+        }
         handlers[STREAM] = grpc.stream_stream_rpc_method_handler(self._stream)
         for name in handlers:
             service.metrics.add_route(f"/{SERVICE}/{name}")

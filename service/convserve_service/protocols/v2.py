@@ -134,7 +134,7 @@ def _images(tensor: InputTensor, model: Model, settings: Settings) -> Sequence[I
     if shape[0] > settings.max_images:
         raise too_many(f"{shape[0]} images", settings.max_images)
     if encoded:
-        files = _split(data, shape[0]) if isinstance(data, bytes) else data
+        files: Sequence[Any] = _split(data, shape[0]) if isinstance(data, bytes) else data
         if len(files) != shape[0]:
             raise bad(f"the shape is {list(shape)}, but the data has {len(files)} elements")
         return files
