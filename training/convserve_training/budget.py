@@ -8,18 +8,19 @@ from convserve_training.checkpoint import Checkpoint
 from convserve_training.runner import Runner
 from convserve_training.splits import Splits
 
-# Rough costs of what follows the last epoch. They are meant to be too high rather than too low.
+# Rough costs of what follows the last epoch.
 FINISHING_S = 4.0  # starting the exporter, drawing the report
 EXPORT_S_PER_MODULE = 0.025
 EXPORT_S_PER_MILLION_WEIGHTS = 0.1
-SCORING_SLOWDOWN = 2.0  # decoding and float32, against validation from the cache
+SCORING_SLOWDOWN = 1.5  # onnxruntime in float32, against validation
+DECODE_S = 0.0001
 LEAST_SHARE = 0.1
 
 
 def allot(state: Checkpoint, splits: Splits, runner: Runner, budget_s: float, started: float) -> tuple[float, float]:
     """The seconds left for the epochs, and about how many steps that is. `started` is by time.monotonic."""
     tried = pictures_tried(state.card.resize)
-    probe = splits.val.subset(list(range(min(len(splits.val), tried // 2))))
+    probe = splits.val.subset(list(range(min(len(splits.val), 2 * runner.batch_size))))
     for _ in range(2):  # the first pass prepares kernels
         before = time.monotonic()
         runner.outputs(probe)
@@ -30,6 +31,7 @@ def allot(state: Checkpoint, splits: Splits, runner: Runner, budget_s: float, st
         + EXPORT_S_PER_MODULE * len(list(state.network.modules()))
         + EXPORT_S_PER_MILLION_WEIGHTS * sum(weight.numel() for weight in state.network.parameters()) / 1e6
         + picture_s * (len(splits.val) + SCORING_SLOWDOWN * scored)
+        + DECODE_S * scored
     )
     overhead_s = time.monotonic() - started + reserve_s
     if overhead_s > (1 - LEAST_SHARE) * budget_s:
