@@ -33,6 +33,8 @@ def draw(comparisons: list[Comparison], path: Path) -> None:
     axes.margins(x=0.1)
     axes.set_xlabel("convserve's speed, as a multiple of the best peer's")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(list(legend.values()), list(legend), loc="outside upper center", ncols=2, frameon=False)
+    figure.legend(
+        [bars[0] for bars in legend.values()], list(legend), loc="outside upper center", ncols=2, frameon=False
+    )
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "convserve"}):  # small, and stable in git
         figure.savefig(path, metadata={"Date": None})

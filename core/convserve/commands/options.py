@@ -8,4 +8,6 @@ import typer
 from convserve.devices import Device
 
 ModelArgument = Annotated[Path, typer.Argument(help="A model file.")]
-DeviceOption = Annotated[Device, typer.Option(help="auto takes a CUDA GPU if there is one; the others fail without theirs.")]
+DeviceOption = Annotated[
+    Device, typer.Option(help="auto takes a CUDA GPU if there is one; the others fail without theirs.")
+]
