@@ -17,7 +17,7 @@ COMMANDS = {
         "Turn a run, or a PyTorch, hub or ONNX model, into one model file.",
     ),
     "optimize": ("convserve_export.optimize.command", "Make a model faster on this machine, at a checked accuracy."),
-    "eval": ("convserve.commands.evaluate", "Measure a model's accuracy on a folder of class folders."),
+    "eval": ("convserve.commands.evaluate", "Measure a model's accuracy on class folders, a CSV or a named data set."),
     "predict": ("convserve.commands.predict", "Classify picture files and folders."),
     "report": ("convserve.commands.report", "Show each layer's shape, parameters, MACs and FLOPs."),
     "serve": ("convserve_service.command", "Serve models over HTTP."),

@@ -50,7 +50,8 @@ def test_muon_evens_out_singular_values():
 
 @pytest.mark.parametrize("boldness", [0.4, 3.0])
 def test_the_temperature_undoes_a_known_scale(boldness):
-    logits = 2 * torch.randn(20_000, 5)
+    torch.manual_seed(0)
+    logits = 2 * torch.randn(100_000, 5)
     classes = torch.multinomial(logits.softmax(dim=1), 1)[:, 0]
     assert score(boldness * logits, classes).temperature == pytest.approx(boldness, rel=0.03)
 

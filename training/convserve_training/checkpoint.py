@@ -24,7 +24,7 @@ class Epoch(BaseModel):
     number: int  # 0 is the head alone, fitted on features
     loss: float | None
     val_top1: float
-    val_loss: float  # at `temperature`
+    val_loss: float  # at the temperature where it is least
     temperature: float
     seconds: float
 
