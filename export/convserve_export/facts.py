@@ -8,7 +8,7 @@ from pydantic import JsonValue, ValidationError
 
 from convserve.card import ModelCard, ResizeRule, explain
 from convserve.errors import ModelError
-from convserve_export.labels import Labels
+from convserve.labels import Labels
 
 _LARGEST_SIDE = 4096
 

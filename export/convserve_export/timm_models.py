@@ -10,8 +10,8 @@ from torch import nn
 
 from convserve.card import ResizeRule, explain
 from convserve.errors import ModelError
+from convserve.labels import Labels
 from convserve_export.facts import Facts
-from convserve_export.labels import Labels
 from convserve_export.source import Source
 from convserve_export.weights import Weights
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field
 from convserve.card import ModelCard, ResizeRule
 from convserve.datasets import class_indices, class_samples, image_files
 from convserve.errors import DataError
+from convserve.labels import read_labels
 from convserve.terminal import note
 from convserve_loadtests.protocols import encode
 from convserve_loadtests.settings import Settings
@@ -29,10 +30,8 @@ class Classes(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        labels = [line.strip() for line in path.read_text("utf-8-sig", "replace").rstrip().splitlines()]
-        if not labels:
-            raise DataError(f"{path} is empty; give one class a line, in the order of the model's outputs")
-        return cls(labels=labels)
+        names, ids = read_labels(path)
+        return cls(labels=names, class_ids=ids)
 
 
 def load_pictures(settings: Settings) -> list[Picture]:

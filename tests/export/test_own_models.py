@@ -10,8 +10,8 @@ import torchvision
 from convserve import Classifier, layer_report
 from convserve.card import ResizeRule
 from convserve.errors import ModelError
+from convserve.labels import Labels
 from convserve_export.facts import Facts
-from convserve_export.labels import Labels
 from convserve_export.own_models import load_own, load_torchvision
 from convserve_export.weights import Weights
 from convserve_training.commands.export import command

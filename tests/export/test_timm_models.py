@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from convserve import Classifier
 from convserve.card import ResizeRule
 from convserve.errors import ModelError
+from convserve.labels import Labels
 from convserve_export.facts import Facts
-from convserve_export.labels import Labels
 from convserve_export.timm_models import load_timm
 from convserve_export.weights import Weights
 from kit import serving

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from convserve.card import INPUT_NAME, METADATA_KEY, OUTPUT_NAME, ModelCard, Stage
 from convserve.errors import ModelError
 from convserve.images import Pixels
+from convserve.labels import Labels, parse_labels
 from convserve.report import layer_report
 from convserve.report.graph import read_model
 from convserve.session import one_line, open_session
@@ -23,7 +24,6 @@ from convserve_export.foreign.batching import free_reshapes, mixes_pictures, one
 from convserve_export.foreign.ending import Ending
 from convserve_export.foreign.entrance import Entrance, Layout
 from convserve_export.graphs import editable, tidy
-from convserve_export.labels import Labels, parse_labels
 from convserve_export.scores import as_probabilities
 
 _OLDEST_OPSET = 7  # that onnxruntime runs

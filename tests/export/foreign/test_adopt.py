@@ -7,9 +7,9 @@ from onnxruntime import quantization
 
 from convserve import Classifier, layer_report
 from convserve.errors import ModelError
+from convserve.labels import Labels
 from convserve_export.facts import Facts
 from convserve_export.foreign.adopt import adopt
-from convserve_export.labels import Labels
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 PIXELS = np.random.default_rng(1).integers(0, 256, (5, 8, 12, 3), np.uint8)

@@ -51,8 +51,8 @@ def command(
     several batch sizes, and is not written if they differ.
     """
     # numpy and onnx take a while to import, and PyTorch seconds; --help should not, and an ONNX file needs no PyTorch.
+    from convserve.labels import read_labels
     from convserve_export.facts import Facts, parse_channel_values, parse_size
-    from convserve_export.labels import read_labels
 
     for path in (Path(source), Path(source.rpartition(":")[0]), labels, weights):
         if path and path.is_file() and out.exists() and out.samefile(path):

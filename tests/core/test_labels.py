@@ -1,7 +1,7 @@
 import pytest
 
 from convserve.errors import DataError
-from convserve_export.labels import read_labels
+from convserve.labels import read_labels
 
 NAMES = ["crème brûlée", "dog", "sea lion"]
 

@@ -1,6 +1,6 @@
 """Label files as people save them: lines, a JSON list or map, or a table.
 
-The caller checks the count against the model's output, so a line that was wrongly kept or dropped cannot go unseen.
+Export checks the count against the model's output, so a line that was wrongly kept or dropped cannot go unseen.
 """
 
 import ast
