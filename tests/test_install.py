@@ -2,13 +2,21 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
+from packaging.specifiers import SpecifierSet
 
 from kit import serving
 
 CHECKOUT = Path(__file__).parents[1]
+
+
+def test_every_pinned_package_accepts_the_oldest_python_that_we_do():
+    needs = {package.name: package.metadata.get("Requires-Python", "") for package in distributions()}
+    assert "convserve" in needs
+    assert {name: need for name, need in needs.items() if "3.11.0" not in SpecifierSet(need)} == {}
 
 
 @pytest.mark.real_data
