@@ -12,6 +12,7 @@ from convserve_service.settings import Settings, flag
 
 MAX_HEADER_BYTES = 65_536
 _TOO_LARGE = ("headers_too_large", f"the headers are over the limit of {MAX_HEADER_BYTES} bytes")
+_JOINED = (STATUS_LINE[200], STATUS_LINE[503])
 
 
 class Connection(HttpToolsProtocol):
@@ -129,7 +130,7 @@ class Connection(HttpToolsProtocol):
 
 
 class _JoiningTransport:
-    """Sends a 200's headers together with its body. uvicorn writes them apart, which costs a system call here and
+    """Sends a 200's or 503's headers with its body. uvicorn writes them apart, which costs a system call here and
     a wake-up in the client: a tenth of all the time that a light model's request takes.
     """
 
@@ -138,7 +139,7 @@ class _JoiningTransport:
         self._held = b""
 
     def write(self, data: bytes) -> None:
-        if not self._held and data.startswith(STATUS_LINE[200]):
+        if not self._held and data.startswith(_JOINED):
             self._held = data
         else:
             self._write(self._held + data)
