@@ -107,12 +107,13 @@ def test_limits_refuse_before_the_cost_is_paid(resnet18):
     assert max(milliseconds for _, milliseconds in results.values()) < 100
 
 
-@pytest.mark.parametrize("kind", ["most pixels", "most bytes"])
+@pytest.mark.parametrize("kind", ["most pixels", "most bytes", "both"])
 def test_200_of_the_largest_images_at_once_stay_under_the_memory_bound(resnet18, kind):
-    if kind == "most pixels":
-        bodies = [encode(Image.new("RGBA", (12_000, 10_000), (9, 9, 9, 9)), format) for format in ("PNG", "WEBP")]
-    else:
-        bodies = [encode(Image.new("RGB", (6_000, 5_500)), "BMP")]  # 99 MB
+    bodies = []
+    if kind != "most bytes":
+        bodies += [encode(Image.new("RGBA", (12_000, 10_000), (9, 9, 9, 9)), format) for format in ("PNG", "WEBP")]
+    if kind != "most pixels":
+        bodies += [encode(Image.new("RGB", (6_000, 5_500)), "BMP")]  # 99 MB
     with serving(resnet18) as server, ThreadPoolExecutor(200) as clients:
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (MEMORY_BOUND_MB * 10**6,) * 2)
         replies = clients.map(lambda number: server.post("/predict", bodies[number % len(bodies)]), range(200))
