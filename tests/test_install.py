@@ -11,6 +11,14 @@ from packaging.specifiers import SpecifierSet
 from kit import serving
 
 CHECKOUT = Path(__file__).parents[1]
+NEEDS_AN_EXTRA = {
+    "train . --out run": "train",
+    "export timm/resnet18.a1_in1k --out m.onnx": "train",
+    "export microsoft/resnet-50 --out m.onnx": "hf",
+    "serve --port 0 --grpc-port 0": "grpc",
+    "serve --port 0 --traces": "otel",
+    "serve --port 0 --device webgpu": "webgpu",
+}
 
 
 def test_every_pinned_package_accepts_the_oldest_python_that_we_do():
@@ -29,6 +37,10 @@ def test_a_plain_install_serves_the_bundled_model_without_torch(route, real_data
     pip, command = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/convserve"
     subprocess.run([pip, "install", "--quiet", "--constraint", CHECKOUT / "constraints.txt", package], check=True)
     assert "torch" not in subprocess.check_output([pip, "list"], text=True)
+    for arguments, extra in NEEDS_AN_EXTRA.items():
+        done = subprocess.run([command, *arguments.split()], cwd=tmp_path, capture_output=True, text=True, timeout=60)
+        (line,) = done.stderr.splitlines()
+        assert line.endswith(f"pip install '.[{extra}]'")
 
     files = sorted(real_data("cifar10").glob("test/*/*"))
     with serving(command=[command], cwd=tmp_path) as server, ThreadPoolExecutor(8) as clients:

@@ -144,6 +144,8 @@ class Store:
             if warm:
                 model.classifier.warm_up()
         except Exception as error:  # whatever a file does, the watcher must outlive it
+            if isinstance(error, ModuleNotFoundError) and not warm:  # at start-up, the command names the extra
+                raise
             raise _UnusableError(str(error)) from None
         return model
 
