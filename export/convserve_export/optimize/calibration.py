@@ -87,11 +87,12 @@ def observe(
     if not names:
         return {}, {}
     session = session_for(up_to(model, names))
-    chunks = batches(pixels, 2)
+    # All of one size, as a transformer's tensors may have the batch on any axis.
+    chunks = [np.resize(pair, (2, *pixels.shape[1:])) for pair in batches(pixels, 2)]
 
     def summarise(index: int) -> tuple[list[Range], list[Floats]]:
         found = dict(zip(names, run(session, chunks[index]), strict=True))
-        random, count = np.random.default_rng(index), -(-_PATCHES // len(pixels))
+        random, count = np.random.default_rng(index), -(-_PATCHES // len(chunks))
         patches = [layer.patches(found[name_of(layer.input)], count, random) for layer in layers]
         return [_range(found[name]) for name in tensors], patches
 

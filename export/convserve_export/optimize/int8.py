@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 
 from convserve.images import Pixels
-from convserve_export.graphs import add_node, name_of, only_reader, tidy
+from convserve_export.graphs import add_constant, add_node, name_of, only_reader, tidy
 from convserve_export.optimize.calibration import Grid, observe
-from convserve_export.optimize.layers import Layer, layers_of
+from convserve_export.optimize.layers import Layer, Projection, layers_and_projections
 from convserve_export.optimize.rounding import round_layer
 
 # How much worse an error from clipping is than one from rounding. Some networks shrug off the loss of their rare,
@@ -16,7 +16,10 @@ from convserve_export.optimize.rounding import round_layer
 CLIP_COSTS = (8, 128, 4096)
 # onnxruntime quantises a float layer that it finds between DequantizeLinear and QuantizeLinear, even through a change
 # of shape, and its weights can saturate. These nodes therefore get the same values by plain arithmetic.
-_KEPT_FROM_QDQ = ("Conv", "ConvTranspose", "Gemm", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice")
+_KEPT_FROM_QDQ = (
+    *("Conv", "ConvTranspose", "Gemm", "MatMul"),
+    *("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice"),
+)
 
 
 class Quantiser:
@@ -46,9 +49,13 @@ class Quantiser:
         layers = [layer for layer in quantisable(model) if layer.name not in in_float]
         for layer in layers:
             rounded = self._rounded[layer.name]
+            zeros = np.zeros(len(rounded.steps), np.int8)
+            if isinstance(layer, Projection):
+                weight = add_node(graph, "DequantizeLinear", rounded.weight.T, rounded.steps, zeros, axis=1)
+                layer.connect(weight, add_constant(graph, f"{layer.name}.bias", rounded.bias.astype(np.float32)))
+                continue
             bias_steps = rounded.steps * grids[name_of(layer.input)][0]
             bias = np.rint(rounded.bias / bias_steps).astype(np.int32)
-            zeros = np.zeros(len(bias), np.int8)
             layer.connect(
                 add_node(graph, "DequantizeLinear", rounded.weight, rounded.steps, zeros, axis=0),
                 add_node(graph, "DequantizeLinear", bias, bias_steps, axis=0),
@@ -69,12 +76,15 @@ class Quantiser:
 
 def quantisable(model: ir.Model) -> list[Layer]:
     """Every layer but the one that gives the logits, which costs little and whose errors nothing averages out."""
-    return layers_of(model)[:-1]
+    return layers_and_projections(model)[:-1]
 
 
 def _integer_tensors(model: ir.Model, layers: list[Layer]) -> dict[ir.Value, ir.Value]:
     """The tensors that become uint8, each with the tensor whose range it takes."""
-    tensors = {tensor: tensor for layer in layers for tensor in (layer.input, _activated(layer.node))}
+    tensors = {layer.input: layer.input for layer in layers}
+    # What follows a projection, such as attention or GELU, needs floats anyway.
+    outputs = [_activated(layer.node) for layer in layers if not isinstance(layer, Projection)]
+    tensors |= {output: output for output in outputs}
     for node in model.graph:
         if node.op_type == "MaxPool" and (source := node.inputs[0]) in tensors:
             tensors[node.outputs[0]] = tensors[source]

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
-from convserve_export.graphs import Floats, add_constant, constant
+from convserve_export.graphs import Floats, add_constant, constant, only_reader
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Layer:
         return [*before.tolist(), *(total - before).tolist()]
 
     def patches(self, inputs: Floats, count: int, random: np.random.Generator) -> Floats:
-        """What the filters see at up to `count` places in each image: [places, channels * taps]."""
+        """What the filters see at up to `count` places: [places, channels * taps]."""
         if self.node.op_type == "Gemm":
             return inputs
         top, left, bottom, right = pads = self.pads(*inputs.shape[2:])
@@ -75,7 +75,7 @@ class Layer:
         (down, across), (tall, wide) = self.strides, self.dilations
         windows = sliding_window_view(padded, self.window, (2, 3))[:, :, ::down, ::across, ::tall, ::wide]
         images, _, rows, columns = windows.shape[:4]
-        places = np.sort(random.permutation(images * rows * columns)[: images * count])
+        places = np.sort(random.permutation(images * rows * columns)[:count])
         image, row, column = np.unravel_index(places, (images, rows, columns))
         return windows[image, :, row, column].reshape(len(places), -1)
 
@@ -94,6 +94,42 @@ class Layer:
         self.connect(
             add_constant(graph, f"{self.name}.weight", self.weight), add_constant(graph, f"{self.name}.bias", self.bias)
         )
+
+
+class Projection(Layer):
+    """A MatMul by a constant matrix: a dense layer that is applied at every token or place, as in a transformer."""
+
+    @classmethod
+    def of(cls, node: ir.Node | None) -> Self | None:
+        weight = constant(node.inputs[1]) if node is not None and node.op_type == "MatMul" else None
+        if node is None or weight is None or weight.dtype != np.float32 or weight.ndim != 2:
+            return None
+        layer = cls(node, weight.T, np.zeros(weight.shape[1], np.float32))
+        if found := layer._bias_input():
+            layer.bias = np.asarray(constant(found[0].inputs[found[1]]))
+        return layer
+
+    def patches(self, inputs: Floats, count: int, random: np.random.Generator) -> Floats:
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        return rows[np.sort(random.permutation(len(rows))[:count])]
+
+    def connect(self, weight: ir.Value, bias: ir.Value) -> None:
+        """`weight` is [inputs, outputs]. Without an Add of its own, the layer goes without `bias`."""
+        self.node.replace_input_with(1, weight)
+        if found := self._bias_input():
+            found[0].replace_input_with(found[1], bias)
+
+    def _bias_input(self) -> tuple[ir.Node, int] | None:
+        """The Add that follows, and which of its inputs has a constant for each output."""
+        add = only_reader(self.node.outputs[0], "Add")
+        for position, value in enumerate(add.inputs if add else ()):
+            if add and (bias := constant(value)) is not None and bias.shape == self.bias.shape:
+                return add, position
+        return None
+
+
+def layers_and_projections(model: ir.Model) -> list[Layer]:
+    return [layer for node in model.graph if (layer := Layer.of(node) or Projection.of(node))]
 
 
 def layers_of(model: ir.Model) -> list[Layer]:

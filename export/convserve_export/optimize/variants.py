@@ -17,7 +17,7 @@ from convserve_export.graphs import input_shape, name_of, up_to
 from convserve_export.optimize.channels import drop_dead_channels, equalise
 from convserve_export.optimize.fp16 import SUMMING, Halver
 from convserve_export.optimize.int8 import CLIP_COSTS, Quantiser, quantisable
-from convserve_export.optimize.layers import layers_of
+from convserve_export.optimize.layers import layers_and_projections
 from convserve_export.optimize.measures import FASTER, divergences, seconds_per_image
 from convserve_export.optimize.running import predict
 from convserve_export.optimize.stem import fold_stem
@@ -68,7 +68,7 @@ def variants_of(network: Network, tolerance: float | None) -> list[Variant]:
     rewritten = _fastest(pruned, stems, network.pixels)
     variants = [original] if rewritten is original else [original, rewritten]
     if not quantisable(pruned.model):
-        note("There is no int8 variant: the model has no float32 Conv or Gemm before its last layer.")
+        note("There is no int8 variant: the model has no float32 Conv, Gemm or MatMul before its last layer.")
         return variants
     return variants + _in_int8(_with_int8_stem(pruned, network.pixels), network, tolerance)
 
@@ -103,7 +103,8 @@ def _with_int8_stem(start: Variant, pixels: Pixels) -> Variant:
     """Whichever stem is fastest in int8. Only the first layers are quantised and timed, as the rest is the same."""
 
     def front(model: ir.Model) -> ir.Model:
-        return Quantiser(up_to(model, [name_of(layers_of(model)[1].node.outputs[0])]), pixels[:2]).build()
+        second = layers_and_projections(model)[1]
+        return Quantiser(up_to(model, [name_of(second.node.outputs[0])]), pixels[:2]).build()
 
     stems = {step: fold_stem(start.model, step == _BLOCKS, whole_numbers=True) for step in (_FOLDED, _BLOCKS)}
     options = {step: model for step, model in stems.items() if model is not None}

@@ -4,7 +4,7 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
-from convserve_export.graphs import up_to
+from convserve_export.graphs import editable, up_to
 from convserve_export.optimize.calibration import Moments, Range
 from convserve_export.optimize.int8 import Quantiser
 from convserve_export.optimize.layers import layers_of
@@ -49,6 +49,51 @@ def test_no_kernel_gets_weights_that_could_saturate(network, pictures, tmp_path,
     assert all(2 * 255 * np.abs(weight.astype(int)).max() < 2**15 for weight in weights)
 
 
+def mixer(layout, bias):
+    """Pixels as tokens under three MatMuls, with the tokens' axes in the order `layout`."""
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 18]>
+        mixer (uint8[N, 24, 24, 3] image) => (float[N, 4] probabilities) {{
+            shape = Constant<value_ints = [-1, 48, 36]>()
+            axis = Constant<value_ints = [{layout.index(1)}]>()
+            floats = Cast<to = 1>(image)
+            rows = Reshape(floats, shape)
+            tokens = Transpose<perm = {layout}>(rows)
+            [embed] product = MatMul(tokens, w0)
+            embedded = {"Add(b0, product)" if bias else "Neg(product)"}
+            bent = Tanh(embedded)
+            [mix] mixed = MatMul(bent, w1)
+            pooled = ReduceMean<keepdims = 0>(mixed, axis)
+            [head] logits = MatMul(pooled, w2)
+            probabilities = Softmax(logits)
+        }}""")
+    random = np.random.default_rng(0)
+    for name, size, scale in ("w0", (36, 32), 1e-3), ("b0", 32, 0.5), ("w1", (32, 32), 0.5), ("w2", (32, 4), 0.3):
+        values = random.normal(0, scale, size).astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    return editable(model)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("layout", [[0, 1, 2], [1, 0, 2]], ids=["batch first", "tokens first"])
+@pytest.mark.parametrize("in_float", [[], ["embed"]], ids=str)
+def test_projections_run_as_integers_that_cannot_saturate(pictures, tmp_path, layout, bias, in_float):
+    model, unseen = mixer(layout, bias), pictures(16, seed=1)
+    quantiser = Quantiser(model, pictures(33))
+    assert quantiser.layers == ["embed", "mix"]
+    int8 = quantiser.build(in_float=in_float)
+    onnx.checker.check_model(ir.to_proto(int8), full_check=True)
+    together = predict(int8, unseen)
+    assert 0 < divergences(predict(model, unseen), together).mean() < 0.002
+    np.testing.assert_allclose(predict(int8, unseen[5:6])[0], together[5], atol=1e-5)
+
+    graph = as_onnxruntime_runs_it(int8, tmp_path)
+    arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    weights = [arrays[node.input[1]] for node in graph.node if node.op_type == "MatMulIntegerToFloat"]
+    assert len(weights) == 2 - len(in_float)
+    assert all(2 * 255 * np.abs(weight.astype(int)).max() < 2**15 for weight in weights)
+
+
 def test_the_worst_case_for_saturation_comes_out_right(network, pictures):
     def all_largest(weights):
         weights["stem.w"][:] = 0.01 / weights["scale"] / 58
@@ -75,7 +120,7 @@ def test_rounding_beats_the_nearest_weight_and_has_no_mean_error(network, pictur
     model = network(width=width)
     layer = next(layer for layer in layers_of(model) if layer.name == name)
     inputs = predict(up_to(model, [layer.input.name]), pictures(32))
-    patches = layer.patches(inputs, 64, np.random.default_rng(0))
+    patches = layer.patches(inputs, 64 * 32, np.random.default_rng(0))
     moments = Moments(layer)
     moments.add(patches)
     rounded = round_layer(layer, moments, input_step=0.05)
