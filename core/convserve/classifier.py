@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import random
+import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -41,6 +42,8 @@ LIGHT_MODEL_S = 0.002
 # A batch holds about this much work, so that one thread never hoards images while another is free.
 BATCH_WORK_S = 0.15
 MAX_BATCH = 32
+# Below this, threads that decode at once mostly hand the GIL to and fro, so they take turns, a batch each.
+QUICK_DECODE_S = 0.00008
 
 
 @dataclass
@@ -71,6 +74,7 @@ class Classifier:
             others = [open_session(self.path, self.device, gpu=gpu) for gpu in range(1, gpu_count(self.device))]
             self.gpus = Gpus([self._session, *others], self.card.resize.shape)
         self.seconds_per_image = self._check()
+        self._decoding_turn, self._decodes_are_quick = threading.Lock(), False
         self.is_light = not self.gpus and self.seconds_per_image < LIGHT_MODEL_S
         self.batch_size = max(2, min(MAX_BATCH, int(BATCH_WORK_S / self.seconds_per_image)))
 
@@ -173,11 +177,14 @@ class Classifier:
         self, images: Sequence[ImageSource], max_megapixels: float, alone: bool = False
     ) -> list[Probabilities | ImageError]:
         decoded: list[Pixels | ImageError] = []
-        for image in images:
-            try:
-                decoded.append(to_pixels(image, self.card.resize, max_megapixels))
-            except ImageError as error:
-                decoded.append(error)
+        with self._decoding_turn if self._decodes_are_quick else contextlib.nullcontext():
+            started = time.perf_counter()
+            for image in images:
+                try:
+                    decoded.append(to_pixels(image, self.card.resize, max_megapixels))
+                except ImageError as error:
+                    decoded.append(error)
+            self._decodes_are_quick = time.perf_counter() - started < QUICK_DECODE_S * len(images)
         good = [pixels for pixels in decoded if not isinstance(pixels, ImageError)]
         rows = iter(self.run(np.array(good), alone) if good else ())
         return [outcome if isinstance(outcome, ImageError) else next(rows) for outcome in decoded]

@@ -1,8 +1,8 @@
 """The one way from a picture to a model's input. Training, evaluation and serving all go through `to_pixels`."""
 
+import io
 import os
 import threading
-from pathlib import Path
 
 import numpy as np
 from cykooz_resizer import CropBox, FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
@@ -78,7 +78,8 @@ def _decode(source: ImageSource, enough: Size, max_megapixels: float, reserve: R
         return decode(source, enough, max_megapixels, reserve)
     if isinstance(source, str | os.PathLike):
         try:
-            data = Path(source).read_bytes()
+            with io.FileIO(source) as file:  # half the system calls of a buffered file
+                data = file.readall()
         except OSError as error:
             raise ImageError(f"the file cannot be read: {error.strerror}") from None
         return decode(data, enough, max_megapixels, reserve)
