@@ -43,7 +43,7 @@ class _Defaults(NamedTuple):
 
 _DEFAULTS = {
     "small": _Defaults(5, 256, None, 1 / 32, erase=0.3),
-    "medium": _Defaults(36, 256, None, 1 / 12, erase=0.3),
+    "medium": _Defaults(60, 256, None, 1 / 12, erase=0.3),
     "linear": _Defaults(10, 256, 1e-3, 0),  # without convolution, a shifted picture is a different one
     "mlp": _Defaults(10, 256, 1e-3, 0),
     "hog": _Defaults(0, 256, 1e-3, 0),

@@ -22,23 +22,31 @@ def build(arch: str, channels: int, classes: int) -> nn.Sequential:
     stem = nn.Conv2d(channels, inputs, PATCH_PX, padding=1, bias=False).requires_grad_(False)
     layers: dict[str, nn.Module] = {"stem": stem}
     for number, width in enumerate(WIDTHS[arch], start=1):
-        # Pooling comes first even in stage 1, so no learned layer pays for the full grid. ceil_mode: any size fits.
-        layers[f"pool{number}"] = nn.MaxPool2d(2, ceil_mode=True)
+        # Widening before pooling is more accurate, at four times that layer's cost. Stage 1 never does: its grid is
+        # the picture's own.
+        pools_late = arch == "medium" and number > 1
+        if not pools_late:
+            layers[f"pool{number}"] = _pool()
         if number == 1:
             layers["relu"] = nn.ReLU(inplace=True)
-        layers[f"widen{number}"], layers[f"refine{number}"] = _block(inputs, width), _block(width, width)
+        layers[f"widen{number}"], layers[f"refine{number}"] = _block(inputs, width, pools_late), _block(width, width)
         inputs = width
     head = nn.Linear(inputs, classes)
     head.weight.data *= 0.3  # the maxima are large, and the first logits should not be
     return nn.Sequential(OrderedDict(**layers, pool=_GlobalMax(), head=head))
 
 
-def _block(inputs: int, outputs: int) -> nn.Sequential:
+def _pool() -> nn.Module:
+    return nn.MaxPool2d(2, ceil_mode=True)  # so that any size fits
+
+
+def _block(inputs: int, outputs: int, pools: bool = False) -> nn.Sequential:
     conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
     nn.init.dirac_(conv.weight.data[:inputs])  # it starts by passing its input on, so depth costs no early steps
     norm = nn.BatchNorm2d(outputs, momentum=0.2)
     norm.weight.requires_grad_(False)  # the next layer can scale as well
-    return nn.Sequential(OrderedDict(conv=conv, norm=norm, relu=nn.ReLU(inplace=True)))
+    pooling = {"pool": _pool()} if pools else {}
+    return nn.Sequential(OrderedDict(conv=conv, **pooling, norm=norm, relu=nn.ReLU(inplace=True)))
 
 
 @torch.no_grad()
