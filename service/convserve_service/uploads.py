@@ -1,5 +1,6 @@
 """From a request's body to encoded images. The body's content decides its form, whatever the content type says."""
 
+import io
 import re
 
 import orjson
@@ -32,17 +33,21 @@ def check_length(length: int, settings: Settings) -> None:
 
 async def read_body(receive: Receive, settings: Settings, lease: Lease) -> bytes:
     """The whole body, within the limit on its size. `lease` grows as it arrives."""
-    chunks, length, more = [], 0, True
-    while more:
+    whole = io.BytesIO()  # grows in place; a list of pieces and their join would hold twice what the lease counts
+    while True:
         message = await receive()
         if message["type"] == "http.disconnect":
             raise RequestError("client_gone", "the connection closed before the whole body had come")
-        chunks.append(message.get("body", b""))
-        length, more = length + len(chunks[-1]), message.get("more_body", False)
+        piece: bytes = message.get("body", b"")
+        length, more = whole.tell() + len(piece), message.get("more_body", False)
         check_length(length, settings)
         if length > SMALL_BODY:
             lease.grow_to(length)
-    return b"".join(chunks)
+        if not more and length == len(piece):
+            return bytes(piece)
+        whole.write(piece)
+        if not more:
+            return whole.getvalue()
 
 
 def extract_images(body: bytes, content_type: bytes, max_images: int) -> list[bytes | RequestError]:

@@ -53,27 +53,29 @@ def test_overload(resnet18, real_data, factor, server_cores):
     def load(*options):
         return json.loads(convserve("load", server.url, "--images", images, "--json", *options).stdout)
 
-    with serving(resnet18, command=on_its_cores) as server, ThreadPoolExecutor(1) as background:
-        normal_ms = statistics.median(timed(server.post, "/predict", picture)[1] for _ in range(9))
+    def post():
+        return *timed(server.post, "/predict", picture), time.perf_counter()
+
+    with serving(resnet18, command=on_its_cores) as server, ThreadPoolExecutor(32) as background:
+        normal_ms = statistics.median(post()[1] for _ in range(9))
         peak = load("--concurrency", 16, "--duration", 8)["good_per_s"]
         flood = background.submit(load, "--rate", factor * peak, "--duration", 15)
-        probes, refusals, answered_at, busy_at = [], [], [], 0
+        probes, posts = [], []
         while not flood.done():
             probes += [timed(server.get, path) for path in ("/healthz", "/readyz", "/metrics")]
-            status, milliseconds = timed(server.post, "/predict", picture)
-            if status == 503:
-                refusals.append(milliseconds)
-                busy_at = time.perf_counter()
-            elif status == 200:
-                answered_at.append(time.perf_counter())
-            time.sleep(0.1)
-        while timed(server.post, "/predict", picture)[1] > 2 * normal_ms:
+            posts.append(background.submit(post))  # not awaited, or an accepted one would hide when the load ends
+            time.sleep(0.15)
+        posts = [each.result() for each in posts]
+        busy_at = max(moment for status, _, moment in posts if status == 503)
+        while post()[1] > 2 * normal_ms:
             assert time.perf_counter() - busy_at < 30
         recovery_s = time.perf_counter() - busy_at  # from the last refusal, which the end of the load follows
 
     result, slowest_probe = flood.result(), max(milliseconds for _, milliseconds in probes)
+    refusals = [milliseconds for status, milliseconds, _ in posts if status == 503]
     # The server answered this test's own pictures too, while the flood lasted.
-    good_per_s = result["good_per_s"] + sum(busy_at - 15 < moment < busy_at for moment in answered_at) / 15
+    own = sum(status == 200 and busy_at - 15 < moment < busy_at for status, _, moment in posts)
+    good_per_s = result["good_per_s"] + own / 15
     print(
         f"\n{factor}x of {peak:.1f}/s: {good_per_s:.1f} good/s ({good_per_s / peak:.0%}), "
         f"good p50 {result['latency_ms']['p50']:.0f} ms, p99 {result['latency_ms']['p99']:.0f} ms, "
