@@ -9,7 +9,7 @@ import onnx_ir as ir
 from convserve.images import Pixels
 from convserve_export.graphs import Floats, name_of, up_to
 from convserve_export.optimize.layers import Layer
-from convserve_export.optimize.running import batches, in_lanes, run, session_for
+from convserve_export.optimize.running import full_batches, in_lanes, run, session_for
 
 Grid = tuple[np.float32, np.uint8]  # step and zero point
 
@@ -87,8 +87,7 @@ def observe(
     if not names:
         return {}, {}
     session = session_for(up_to(model, names))
-    # All of one size, as a transformer's tensors may have the batch on any axis.
-    chunks = [np.resize(pair, (2, *pixels.shape[1:])) for pair in batches(pixels, 2)]
+    chunks = full_batches(pixels, 2)  # a transformer's tensors may have the batch on any axis
 
     def summarise(index: int) -> tuple[list[Range], list[Floats]]:
         found = dict(zip(names, run(session, chunks[index]), strict=True))

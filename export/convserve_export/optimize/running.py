@@ -40,11 +40,14 @@ def batches(pixels: Pixels, size: int = BATCH) -> list[Pixels]:
     return [pixels[start : start + size] for start in range(0, len(pixels), size)]
 
 
+def full_batches(pixels: Pixels, size: int) -> list[Pixels]:
+    """All of one size: the last is filled up with repeats."""
+    return [np.resize(batch, (size, *batch.shape[1:])) for batch in batches(pixels, size)]
+
+
 def batches_for(pixels: Pixels, device: Device) -> list[Pixels]:
-    """A GPU plans its convolutions anew for each batch size, so its last batch is filled up with repeats."""
-    if device == "cpu":
-        return batches(pixels)
-    return [np.resize(batch, (GPU_BATCH, *batch.shape[1:])) for batch in batches(pixels, GPU_BATCH)]
+    """A GPU plans its convolutions anew for each batch size, so it gets only one."""
+    return batches(pixels) if device == "cpu" else full_batches(pixels, GPU_BATCH)
 
 
 def run(session: InferenceSession, pixels: Pixels) -> list[NDArray[Any]]:

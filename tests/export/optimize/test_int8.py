@@ -23,6 +23,11 @@ def as_onnxruntime_runs_it(model, folder):
     return onnx.load(folder / "optimised.onnx").graph
 
 
+def weights_of(graph, *ops, position):
+    arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    return [arrays[node.input[position]] for node in graph.node if node.op_type in ops]
+
+
 def without_integer_kernels(model, pixels):
     """What the graph means: its arithmetic in float32, where nothing saturates."""
     options = onnxruntime.SessionOptions()
@@ -43,8 +48,7 @@ def test_int8_is_close_and_does_not_depend_on_batch_mates(network, pictures):
 @pytest.mark.parametrize("in_float", [[], ["inner"], ["widen"], ["stem", "outer", "hidden"]], ids=str)
 def test_no_kernel_gets_weights_that_could_saturate(network, pictures, tmp_path, in_float):
     graph = as_onnxruntime_runs_it(Quantiser(network(), pictures(8)).build(in_float=in_float), tmp_path)
-    arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    weights = [arrays[node.input[3]] for node in graph.node if node.op_type in ("QLinearConv", "QGemm")]
+    weights = weights_of(graph, "QLinearConv", "QGemm", position=3)
     assert len(weights) == 6 - len(in_float)
     assert all(2 * 255 * np.abs(weight.astype(int)).max() < 2**15 for weight in weights)
 
@@ -87,9 +91,7 @@ def test_projections_run_as_integers_that_cannot_saturate(pictures, tmp_path, la
     assert 0 < divergences(predict(model, unseen), together).mean() < 0.002
     np.testing.assert_allclose(predict(int8, unseen[5:6])[0], together[5], atol=1e-5)
 
-    graph = as_onnxruntime_runs_it(int8, tmp_path)
-    arrays = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    weights = [arrays[node.input[1]] for node in graph.node if node.op_type == "MatMulIntegerToFloat"]
+    weights = weights_of(as_onnxruntime_runs_it(int8, tmp_path), "MatMulIntegerToFloat", position=1)
     assert len(weights) == 2 - len(in_float)
     assert all(2 * 255 * np.abs(weight.astype(int)).max() < 2**15 for weight in weights)
 
