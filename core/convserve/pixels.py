@@ -16,7 +16,7 @@ from convserve.images import MAX_MEGAPIXELS, Decoded, Pixels, Reserve, Size, dec
 ImageSource = bytes | str | os.PathLike[str] | Image.Image | Pixels
 
 # Shrinking by whole factors while decoding is a coarse filter. Stopping this many times above the final scale
-# leaves the last step to the model's own filter. On camera photos that is within 0.5 grey levels of a full
+# leaves the last step to the model's own filter. On camera photos that is about 0.5 grey levels from a full
 # decode, on average; 2 gives 0.3 for 8% more time, and 1 gives 0.9.
 HEADROOM = 1.4
 
