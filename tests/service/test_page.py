@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import shutil
+import time
 
 import onnx
 import pytest
@@ -90,6 +91,8 @@ def visit(browser):
             page.on("pageerror", lambda error: faults.append(str(error)))
             page.on("console", lambda message: faults.append(message.text))
             page.on("request", lambda request: addresses.append(request.url))
+            # The first listener makes Playwright catch file dialogs, but not at once: a key press could overtake it.
+            page.on("filechooser", lambda chooser: None)
             page.goto(server.url)
             yield page
         assert [fault for fault in faults if not any(f"status of {status}" in fault for status in refusals)] == []
@@ -201,8 +204,11 @@ def test_the_keyboard_alone_is_enough(visit, server):
         pytest.fail(f"Tab does not reach {selector}")
 
     tab_to("#file")
-    with page.expect_file_chooser():
+    with page.expect_file_chooser() as dialog:
         page.keyboard.press("Space")
+    dialog.value.set_files(SAMPLES["coffee.jpg"])
+    answer = server.post("/models/cifar/explain", SAMPLES["coffee.jpg"].read_bytes()).json
+    expect(page.locator("#pixels")).to_have_attribute("src", answer["pixels"])
     tab_to("#samples button:last-child")
     page.keyboard.press("Enter")
     expected = Classifier().predict(SAMPLES["rocket.jpg"])
@@ -261,12 +267,14 @@ def test_a_cascade_shows_its_stages_and_names_its_source(visit, server):
 
 @in_browser
 def test_live_traffic_counts_predictions(visit, server):
+    opened = time.monotonic()
     page = ready(visit(server))
     expect(page.locator("#rate")).to_have_text("0")
     for body in [plain("red")] * 20 + [b"no picture"] * 2:
         server.post("/predict", body)
     expect(page.locator("#traffic-facts")).to_contain_text("Failed2")
-    assert 2 <= float(page.locator("#rate").inner_text()) <= 22  # over 1 to 11 seconds
+    rate = float(page.locator("#rate").inner_text())
+    assert 22 / (time.monotonic() - opened) <= rate <= 22  # readings are a second or more apart
     assert float(page.locator("#latency").inner_text()) > 0
 
 
