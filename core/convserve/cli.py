@@ -41,6 +41,8 @@ def main() -> None:
         _fail(str(error))
     except OSError as error:
         _fail(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error))
+    except MemoryError:
+        _fail("out of memory; free some, or raise this process's limit")
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
         if (extra := EXTRAS.get(package)) is None:

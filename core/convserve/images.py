@@ -68,7 +68,7 @@ def read_image(data: bytes, max_megapixels: float = MAX_MEGAPIXELS) -> Image.Ima
 def decode(data: bytes, enough: Size | None, max_megapixels: float, reserve: Reserve | None = None) -> Decoded:
     """Decode the first frame, shrunk by 2, 4 or 8 as long as that leaves `enough` (upright width and height).
 
-    Whatever the bytes are, this raises only ImageError, or the ConvserveError that `reserve` raises.
+    Whatever the bytes are, this raises only ImageError, MemoryError, or the ConvserveError that `reserve` raises.
     """
     if header := jpeg.plain_header(data):
         width, height, _, progressive = header
@@ -96,7 +96,7 @@ def decode(data: bytes, enough: Size | None, max_megapixels: float, reserve: Res
             if drafted > 1:
                 return from_pillow(image, None)._replace(width=width, height=height, shrink=drafted)
             return from_pillow(image, enough)
-    except ConvserveError:
+    except (ConvserveError, MemoryError):
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise ImageTooLargeError(

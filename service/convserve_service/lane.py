@@ -15,7 +15,7 @@ from convserve.images import Pixels
 from convserve.pixels import to_pixels
 from convserve.session import Probabilities
 from convserve_service.budget import Budget, Lease
-from convserve_service.errors import InternalError
+from convserve_service.errors import InternalError, OverloadedError
 from convserve_service.settings import Settings
 
 Input = bytes | Pixels  # an encoded picture; or pixels, which the model gets as they are if they have its size
@@ -100,6 +100,8 @@ class Lanes:
 
 
 def _as_outcome(error: Exception) -> ConvserveError:
+    if isinstance(error, MemoryError):
+        return OverloadedError("the server is out of memory; try again shortly")
     if not isinstance(error, ConvserveError):
         logger.error("an image failed unexpectedly", exc_info=error)
         return InternalError()
