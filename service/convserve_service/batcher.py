@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 from convserve import jpeg
 from convserve.classifier import BATCH_WORK_S
 from convserve.errors import ImageError
+from convserve.memory import release_freed_memory
 from convserve_service.budget import Budget
 from convserve_service.errors import InternalError
 from convserve_service.lane import BatchResult, Input, Lanes, View
 from convserve_service.ledger import Ledger
-from convserve_service.memory import release_freed_memory
 from convserve_service.model import Model
 from convserve_service.settings import Settings
 from convserve_service.waiting import UNRANKED, Ticket

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING
 import uvicorn
 
 from convserve.classifier import BUNDLED_MODEL
+from convserve.memory import keep_freed_memory
 from convserve_service.app import build_served_app
 from convserve_service.connection import Connection
 from convserve_service.logs import log_as_json
-from convserve_service.memory import keep_freed_memory
 from convserve_service.service import Service
 from convserve_service.settings import Settings, SettingsError
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from convserve.classifier import Classifier
 from convserve.cpus import cpu_budget
+from convserve.memory import release_freed_memory
 from convserve_service.batcher import Batcher
 from convserve_service.budget import Budget
 from convserve_service.errors import RequestError
 from convserve_service.folders import ModelFile
 from convserve_service.ledger import Ledger
-from convserve_service.memory import release_freed_memory
 from convserve_service.metrics import Metrics
 from convserve_service.model import Model
 from convserve_service.model_metrics import ModelMetrics

@@ -9,9 +9,9 @@ from pathlib import Path
 from convserve.classifier import BUNDLED_MODEL
 from convserve.errors import ConvserveError, ModelError
 from convserve.files import stamp_of
+from convserve.memory import release_freed_memory
 from convserve_service.errors import RequestError
 from convserve_service.folders import ModelFile, model_files, rank_of
-from convserve_service.memory import release_freed_memory
 from convserve_service.model import Model
 
 logger = logging.getLogger("convserve")

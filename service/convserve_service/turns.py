@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
+from convserve.memory import release_freed_memory
 from convserve_service.errors import OverloadedError
-from convserve_service.memory import release_freed_memory
 from convserve_service.store import Store
 
 FORGET_AFTER_S = 60

@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 from convserve.errors import ConvserveError
+from convserve.memory import keep_all_freed_memory
 from convserve.terminal import printable
 from convserve_training.choices import Choices, Precision, parse_size
 
@@ -65,6 +66,7 @@ def command(
     from convserve_training.folder import PAGE  # PyTorch takes seconds to import; --help should not
     from convserve_training.run import train
 
+    keep_all_freed_memory()
     if model := train(
         data, out, choices, "resume" if resume else "overwrite" if overwrite else "refuse", device, started
     ):

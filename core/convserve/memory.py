@@ -1,9 +1,9 @@
-"""glibc's allocator, set for a server: keep freed memory while busy, and give it back when idle."""
+"""glibc's allocator, set to keep freed memory for reuse, and to give it back on request."""
 
 import ctypes
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -13,6 +13,13 @@ def keep_freed_memory() -> None:
         # Below Pillow's 16 MB blocks, or each lane's heap would keep its largest picture, outside the budget.
         _libc.mallopt(_M_MMAP_THRESHOLD, 12 << 20)
         _libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+
+def keep_all_freed_memory() -> None:
+    """For training, where faulting in the largest activations anew can take a quarter of each step."""
+    if _libc:
+        _libc.mallopt(_M_MMAP_MAX, 0)
+        _libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def release_freed_memory() -> None:
