@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from convserve_training.augmentation import augment, erase, mirrored_in
+from convserve_training.augmentation import augment, erase, mirrored_in, relight
 from convserve_training.calibration import score
 from convserve_training.muon import orthogonalised
 from kit import encode
@@ -22,6 +22,13 @@ def test_augmentation_shifts_by_whole_pixels_and_mirrors_those_it_is_told_to():
 def test_erasing_blanks_one_box_in_every_channel():
     blanked = (erase(torch.ones(200, 3, 16, 32), share=0.25) == 0).sum(dim=(1, 2, 3))
     assert (blanked.min() > 0, blanked.median(), blanked.max()) == (True, 3 * 4 * 8, 3 * 4 * 8)
+
+
+def test_relighting_changes_each_picture_as_a_whole_and_within_bounds():
+    lit = relight(torch.tensor([0.0, 1.0]).expand(500, 3, 4, 2), change=0.2)
+    assert (lit == lit[:, :1, :1]).all()
+    brightness, contrast = lit[:, 0, 0, 0], lit[:, 0, 0, 1] - lit[:, 0, 0, 0]
+    assert [*brightness.aminmax(), *contrast.aminmax()] == pytest.approx([-0.4, 0.4, 0.8, 1.2], abs=0.01)
 
 
 def test_two_epochs_show_both_sides_of_every_picture():

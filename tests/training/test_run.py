@@ -125,6 +125,14 @@ def test_minutes_end_the_schedule_by_the_clock(paint, fit, monkeypatch):
     assert state.progress >= 1
 
 
+@pytest.mark.parametrize(("epochs", "distorted"), [(15, 0), (20, 12)])
+def test_only_the_middle_of_a_long_run_is_distorted(paint, fit, monkeypatch, epochs, distorted):
+    seen = []
+    monkeypatch.setattr(loop, "erase", lambda images, share: seen.append(share) or images)
+    fit(paint, arch="small", epochs=epochs, batch_size=1000)  # one step in each epoch
+    assert seen == [0.3] * distorted
+
+
 def test_divergence_is_an_error(paint, fit):
     with pytest.raises(DataError, match="diverged"):
         fit(paint, arch="mlp", learning_rate=1e30, epochs=2)

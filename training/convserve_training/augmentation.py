@@ -27,6 +27,12 @@ def augment(images: Tensor, mirrored: Tensor, shift: float, zoom: float) -> Tens
     return moved.contiguous(memory_format=torch.channels_last)
 
 
+def relight(images: Tensor, change: float) -> Tensor:
+    """Scale the contrast of each of normalised [N, C, H, W] by up to `change`, and add up to twice that to it."""
+    contrast, brightness = (change * (2 * torch.rand(2, len(images), 1, 1, 1) - 1)).to(images.device)
+    return torch.addcmul(2 * brightness, images, 1 + contrast)
+
+
 def erase(images: Tensor, share: float) -> Tensor:
     """Blank a box, `share` of each side, in each of normalised [N, C, H, W]. It may hang over the edge."""
     count, _, height, width = images.shape

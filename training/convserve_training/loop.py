@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from convserve.errors import DataError
 from convserve.terminal import note, progress
-from convserve_training.augmentation import augment, erase, mirrored_in
+from convserve_training.augmentation import augment, erase, mirrored_in, relight
 from convserve_training.cache import Pictures
 from convserve_training.calibration import Score, score
 from convserve_training.checkpoint import Checkpoint, Epoch
@@ -24,8 +24,9 @@ from convserve_training.splits import Splits
 # Mending fewer than 5 of 5 mistakes would happen by chance more than once in 20 times.
 MISTAKES_TO_SHOW_A_GAIN = 5
 PATIENCE_EPOCHS = 2
-# Erasing guards against learning pictures by heart, which takes some epochs. The end is spent on whole pictures.
-EPOCHS_BEFORE_ERASING, ERASING_UNTIL = 6, 0.8
+# Distortions guard against learning pictures by heart, which takes some epochs. The end is spent on true pictures.
+EPOCHS_BEFORE_DISTORTING, DISTORTING_UNTIL = 6, 0.9
+SHORT_RUN_EPOCHS = 16  # a shorter run loses more by them than it gains
 WHITENING_PIXELS = 1_000_000
 
 
@@ -95,9 +96,7 @@ def _one_epoch(state: Checkpoint, train: Pictures, runner: Runner, model: nn.Mod
     losses = []
     for step, batch in enumerate(progress(batches, len(batches), f"Epoch {epoch + 1}"), start=1):
         mine = batch[team.rank :: team.size]
-        images = augment(runner.inputs(train, mine), mirrored[mine], recipe.shift, recipe.zoom)
-        if recipe.erase and epoch >= EPOCHS_BEFORE_ERASING and state.progress < ERASING_UNTIL:
-            images = erase(images, recipe.erase)
+        images = _varied(runner.inputs(train, mine), mirrored[mine], state, epoch + (step - 1) / len(batches))
         with team.autocast(recipe.precision):
             logits = model(images)
         classes = train.classes[mine].to(team.device)
@@ -111,6 +110,16 @@ def _one_epoch(state: Checkpoint, train: Pictures, runner: Runner, model: nn.Mod
         if state.progress >= 1:
             break
     return sum(team.gather(torch.stack(losses).mean().item())) / team.size
+
+
+def _varied(images: Tensor, mirrored: Tensor, state: Checkpoint, epochs_done: float) -> Tensor:
+    recipe = state.recipe
+    if family(recipe.arch) != "whitened":
+        return augment(images, mirrored, recipe.shift, recipe.zoom)
+    is_short = epochs_done < SHORT_RUN_EPOCHS * state.progress  # the clock may set the length
+    if is_short or epochs_done < EPOCHS_BEFORE_DISTORTING or state.progress >= DISTORTING_UNTIL:
+        return augment(images, mirrored, recipe.shift, zoom=1)
+    return erase(relight(augment(images, mirrored, recipe.shift, recipe.zoom), recipe.lighting), recipe.erase)
 
 
 def _record(state: Checkpoint, number: int, loss: float | None, result: Score, started: float) -> None:

@@ -38,12 +38,13 @@ class _Defaults(NamedTuple):
     learning_rate: float | None  # at that batch size; None for Muon, whose rate follows the number of steps
     shift: float
     zoom: float = 1.0
+    lighting: float = 0.0
     erase: float = 0.0
 
 
 _DEFAULTS = {
     "small": _Defaults(5, 256, None, 1 / 32, erase=0.3),
-    "medium": _Defaults(60, 256, None, 1 / 12, erase=0.3),
+    "medium": _Defaults(50, 256, None, 1 / 12, zoom=1.3, lighting=0.2, erase=0.3),
     "linear": _Defaults(10, 256, 1e-3, 0),  # without convolution, a shifted picture is a different one
     "mlp": _Defaults(10, 256, 1e-3, 0),
     "hog": _Defaults(0, 256, 1e-3, 0),
@@ -81,7 +82,8 @@ def plan(dataset: Dataset, choices: Choices, processes: int) -> Checkpoint:
     if epochs and not pretrained:
         epochs = max(epochs, min(MOST_EPOCHS, FEWEST_STEPS * batch_size // len(samples)))
     steps = (choices.epochs or epochs) * len(samples) / batch_size
-    rate = usual.learning_rate * math.sqrt(batch_size / usual.batch_size) if usual.learning_rate else muon_rate(steps)
+    scale = math.sqrt(batch_size / usual.batch_size)
+    rate = usual.learning_rate * scale if usual.learning_rate else muon_rate(arch, steps)
     defaults = Recipe(
         arch=arch,
         pretrained=pretrained,
@@ -97,6 +99,7 @@ def plan(dataset: Dataset, choices: Choices, processes: int) -> Checkpoint:
         std=std,
         shift=usual.shift,
         zoom=usual.zoom,
+        lighting=usual.lighting,
         erase=usual.erase,
         gives_up=pretrained and choices.epochs is None and choices.minutes is None,
     )

@@ -21,6 +21,7 @@ class Recipe(BaseModel):
     std: list[float]
     shift: float  # the largest random shift, as a share of the side
     zoom: float  # the largest random enlargement
+    lighting: float  # the largest random change of contrast, as a share
     erase: float  # the side of the square that is blanked at random, as a share of the picture's
     gives_up: bool  # fine-tuning is skipped or stopped where validation shows no gain
     data_fingerprint: str = ""

@@ -55,7 +55,7 @@ def train(
                     allot(state, splits, runner, 60 * state.recipe.minutes, started)
                 )
                 if family(state.recipe.arch) == "whitened" and not (choices.learning_rate or choices.epochs):
-                    state.recipe.learning_rate = muon_rate(steps)
+                    state.recipe.learning_rate = muon_rate(state.recipe.arch, steps)
             if state.history and team.leads:
                 state.save(run)
         if state.progress < 1:

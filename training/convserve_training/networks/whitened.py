@@ -1,12 +1,15 @@
 """A CNN for small pictures that learns in few steps. Its methods are those of Keller Jordan's airbench."""
 
 from collections import OrderedDict
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import unfold
 
-WIDTHS = {"small": (32, 64, 128), "medium": (64, 128, 160)}
+Layers = dict[str, nn.Module]
+
+WIDTHS = {"small": (32, 64, 128), "medium": (64, 96, 128)}
 PATCH_PX = 3
 MOST_COMPONENTS = 16  # the further ones of a colour patch are mostly noise
 
@@ -16,37 +19,55 @@ class _GlobalMax(nn.Module):
         return x.amax(dim=(2, 3))
 
 
+class _Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        change: Tensor = super().forward(x)  # type: ignore[no-untyped-call]
+        return x + change
+
+
 def build(arch: str, channels: int, classes: int) -> nn.Sequential:
-    """A fixed stem that `whiten` fills, then three stages of two convolutions, each on a grid half as fine."""
-    inputs = 2 * min(MOST_COMPONENTS, channels * PATCH_PX**2)
-    stem = nn.Conv2d(channels, inputs, PATCH_PX, padding=1, bias=False).requires_grad_(False)
-    layers: dict[str, nn.Module] = {"stem": stem}
-    for number, width in enumerate(WIDTHS[arch], start=1):
-        # Widening before pooling is more accurate, at four times that layer's cost. Stage 1 never does: its grid is
-        # the picture's own.
-        pools_late = arch == "medium" and number > 1
-        if not pools_late:
-            layers[f"pool{number}"] = _pool()
+    """A fixed stem that `whiten` fills, then three stages, each on a grid half as fine."""
+    components = 2 * min(MOST_COMPONENTS, channels * PATCH_PX**2)
+    stem = nn.Conv2d(channels, components, PATCH_PX, padding=1, bias=False).requires_grad_(False)
+    stages = (_small if arch == "small" else _medium)((components, *WIDTHS[arch]))
+    head = nn.Linear(WIDTHS[arch][-1], classes)
+    head.weight.data *= 0.3  # the features are large, and the first logits should not be
+    return nn.Sequential(OrderedDict(stem=stem, **stages, head=head))
+
+
+def _small(widths: tuple[int, ...]) -> Layers:
+    """Each stage pools first, so it is cheap."""
+    layers: Layers = {}
+    for number, (inputs, width) in enumerate(pairwise(widths), start=1):
+        layers[f"pool{number}"] = _pool()
         if number == 1:
             layers["relu"] = nn.ReLU(inplace=True)
-        layers[f"widen{number}"], layers[f"refine{number}"] = _block(inputs, width, pools_late), _block(width, width)
-        inputs = width
-    head = nn.Linear(inputs, classes)
-    head.weight.data *= 0.3  # the maxima are large, and the first logits should not be
-    return nn.Sequential(OrderedDict(**layers, pool=_GlobalMax(), head=head))
+        layers[f"widen{number}"] = _block(inputs, width, nn.ReLU(inplace=True))
+        layers[f"refine{number}"] = _block(width, width, nn.ReLU(inplace=True))
+    return layers | {"pool": _GlobalMax()}
+
+
+def _medium(widths: tuple[int, ...]) -> Layers:
+    """Each stage widens before it pools, which is more accurate, at four times that layer's cost."""
+    layers: Layers = {"relu": nn.ReLU(inplace=True)}
+    for number, (inputs, width) in enumerate(pairwise(widths), start=1):
+        layers[f"widen{number}"] = _block(inputs, width, nn.SiLU(), pools=True)
+        refine = _block(width, width, nn.SiLU())
+        layers[f"refine{number}"] = refine if number == 1 else _Residual(refine, _block(width, width, nn.SiLU()))
+    return layers | {"pool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten()}
 
 
 def _pool() -> nn.Module:
     return nn.MaxPool2d(2, ceil_mode=True)  # so that any size fits
 
 
-def _block(inputs: int, outputs: int, pools: bool = False) -> nn.Sequential:
+def _block(inputs: int, outputs: int, activation: nn.Module, pools: bool = False) -> nn.Sequential:
     conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
     nn.init.dirac_(conv.weight.data[:inputs])  # it starts by passing its input on, so depth costs no early steps
     norm = nn.BatchNorm2d(outputs, momentum=0.2)
     norm.weight.requires_grad_(False)  # the next layer can scale as well
     pooling = {"pool": _pool()} if pools else {}
-    return nn.Sequential(OrderedDict(conv=conv, **pooling, norm=norm, relu=nn.ReLU(inplace=True)))
+    return nn.Sequential(OrderedDict(conv=conv, **pooling, norm=norm, act=activation))
 
 
 @torch.no_grad()
