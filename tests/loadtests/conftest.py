@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import socket
 import threading
 
@@ -60,4 +61,6 @@ def load(pictures):
         settings = Settings.checked(**{"url": url, "images": pictures, "duration_s": 0.2, **options})
         return uvloop.run(load_test(settings, threading.Event()))
 
-    return run
+    gc.disable()  # with PyTorch in this process, one collection can outlast a whole run
+    yield run
+    gc.enable()

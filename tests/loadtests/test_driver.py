@@ -84,7 +84,8 @@ def test_a_closed_spike_has_a_fifth_of_its_connections_before_the_spike(stub, lo
         await asyncio.sleep(60 if number else 0)
 
     stub.answer = hang
-    timeline = load(stub.url, concurrency=10, shape="spike", duration_s=2, timeout_s=2).summary.timeline
+    # The time-out is well past the end, as a timer may fire early, and its connection would then send again.
+    timeline = load(stub.url, concurrency=10, shape="spike", duration_s=2, timeout_s=2.5).summary.timeline
     assert [window.offered_per_s * 0.4 for window in timeline] == pytest.approx([2, 0, 8, 0, 0])
 
 
