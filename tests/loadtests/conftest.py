@@ -61,6 +61,6 @@ def load(pictures):
         settings = Settings.checked(**{"url": url, "images": pictures, "duration_s": 0.2, **options})
         return uvloop.run(load_test(settings, threading.Event()))
 
-    gc.disable()  # with PyTorch in this process, one collection can outlast a whole run
+    gc.disable()  # with PyTorch in this process, one collection takes as long as a whole run
     yield run
     gc.enable()
