@@ -38,15 +38,15 @@ lint: $(VENV)/.dev
 
 # The race against the peers, or some rows of it: make bench ARGS="tiny photo". Needs Linux and wrk.
 bench: $(VENV)/.dev $(PEERS)/.installed
-	PYTHONPATH=loadtests $(BIN)/python -m race --peers $(PEERS) $(ARGS)
+	PYTHONPATH=loadtests $(BIN)/python -m benchmarks.serving --peers $(PEERS) $(ARGS)
 
 # convserve alone, through each way in and on each kind of input. Run `make bench` first.
 bench-width: $(VENV)/.dev
-	PYTHONPATH=loadtests $(BIN)/python -m race.width $(ARGS)
+	PYTHONPATH=loadtests $(BIN)/python -m benchmarks.serving.interfaces $(ARGS)
 
 # Parity and speed on a GPU: make bench-gpu ARGS=JPEG_FOLDER. docs/gpu.md has the set-up.
 bench-gpu: $(VENV)/.dev
-	PYTHONPATH=loadtests $(BIN)/python -m race.gpu $(ARGS)
+	PYTHONPATH=loadtests $(BIN)/python -m benchmarks.serving.gpu $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -59,7 +59,7 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
 	touch $@ $(VENV)/.serve
 
-$(PEERS)/.installed: loadtests/race/peers/requirements.txt
+$(PEERS)/.installed: loadtests/benchmarks/serving/peers/requirements.txt
 	$(PYTHON) -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet --requirement $<
 	touch $@

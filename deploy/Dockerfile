@@ -42,7 +42,7 @@ COPY loadtests/convserve_loadtests loadtests/convserve_loadtests
 RUN pip install --no-compile --no-deps --no-warn-script-location --root /project . \
     && cp -a /project/opt/convserve /opt \
     && /opt/convserve/bin/python -E -X pycache_prefix=/project/opt/convserve/bytecode -c \
-        'import convserve.cli, convserve_service.command, convserve_service.server, uvloop'
+        'import convserve.cli, convserve_service.command, convserve_service.server.startup, uvloop'
 COPY deploy/healthcheck.py /project/opt/convserve/
 # A model file, or a folder of them, within the checkout.
 ARG MODEL=core/convserve/bundled/cifar10.onnx

@@ -16,8 +16,8 @@ from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from convserve.card import ModelCard, ResizeRule
-from convserve.model_file import save_model
+from convserve.model.card import ModelCard, ResizeRule
+from convserve.model.file import save_model
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 220, 30), "blue": (30, 30, 220)}
 

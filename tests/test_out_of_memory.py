@@ -14,13 +14,14 @@ ROOM = 150_000_000
 # The limit comes after the imports and the model, whose needs differ between machines.
 LIMITED_COMMAND = f"""
 import resource
-from convserve import cli, images
+from convserve import cli
+from convserve.imaging import decode
 
 def limit_then_check(*size):
     used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + {ROOM}, resource.RLIM_INFINITY))
 
-images.check_size = limit_then_check
+decode.check_size = limit_then_check
 cli.main()
 """
 

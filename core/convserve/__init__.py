@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 if TYPE_CHECKING:
-    from convserve.classifier import Classifier, Prediction
     from convserve.errors import ConvserveError
-    from convserve.images import read_image
+    from convserve.imaging.decode import read_image
     from convserve.report import layer_report
+    from convserve.runtime.classifier import Classifier, Prediction
 
 __all__ = ["Classifier", "ConvserveError", "Prediction", "layer_report", "read_image"]
 
 # Imported on first use, so that `convserve --help` does not wait for numpy and onnxruntime.
 _HOMES = {
-    "Classifier": "classifier",
-    "Prediction": "classifier",
+    "Classifier": "runtime.classifier",
+    "Prediction": "runtime.classifier",
     "ConvserveError": "errors",
-    "read_image": "images",
+    "read_image": "imaging.decode",
     "layer_report": "report",
 }
 

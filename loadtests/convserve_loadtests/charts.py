@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from convserve_loadtests.run import Report
+from convserve_loadtests.formatting import time_spent
+from convserve_loadtests.load_test import Report
 from convserve_loadtests.search import Search
 from convserve_loadtests.summary import Summary, Window
 from convserve_loadtests.thresholds import latency_bound
-from convserve_loadtests.wording import time_spent
 
 BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#8a919c"  # safe for colour blindness
 _CURVES = {"p50": BLUE, "p99": ORANGE}

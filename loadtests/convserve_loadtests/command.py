@@ -54,9 +54,9 @@ def command(
     # aiohttp, numpy and pydantic take most of a second to import; --help should not.
     from convserve.terminal import note
     from convserve_loadtests.display import show
-    from convserve_loadtests.run import load_test
+    from convserve_loadtests.formatting import cautions
+    from convserve_loadtests.load_test import load_test
     from convserve_loadtests.settings import Settings
-    from convserve_loadtests.wording import cautions
 
     if sys.platform == "win32":
         from asyncio import run
@@ -97,7 +97,7 @@ def command(
     for caution in cautions(report):
         note(caution)
     if html:
-        from convserve_loadtests.page import write_page
+        from convserve_loadtests.html_report import write_page
 
         write_page(report, html)
         note(f"Wrote {html}")

@@ -3,8 +3,8 @@
 import rich.table
 
 from convserve.terminal import console, printable
-from convserve_loadtests.run import Report
-from convserve_loadtests.wording import conditions, headline, tables
+from convserve_loadtests.formatting import conditions, headline, tables
+from convserve_loadtests.load_test import Report
 
 
 def show(report: Report) -> None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convserve_loadtests.log import Floats, Log, Outcome
-from convserve_loadtests.pictures import Picture
+from convserve_loadtests.payloads import Picture
+from convserve_loadtests.request_log import Floats, Log, Outcome
 from convserve_loadtests.settings import MAX_REQUESTS, Settings
 from convserve_loadtests.shapes import LEVELS, Shape
 from convserve_loadtests.target import Target

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from convserve.terminal import console, note
 from convserve_loadtests.driver import Driver
-from convserve_loadtests.log import Outcome
+from convserve_loadtests.request_log import Outcome
 
 
 @contextlib.contextmanager

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from convserve_loadtests.driver import NOTICEABLE_S, Driver, Load
-from convserve_loadtests.log import Floats, Outcome, Requests
+from convserve_loadtests.request_log import Floats, Outcome, Requests
+from convserve_loadtests.server_time import ServerTime
 from convserve_loadtests.shapes import SOAK_CLIMB
-from convserve_loadtests.stages import ServerTime
 
 PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "p99.9": 99.9, "max": 100}
 

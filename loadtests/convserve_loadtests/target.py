@@ -14,9 +14,9 @@ from pydantic import BaseModel, ValidationError
 
 from convserve.errors import ConvserveError
 from convserve.terminal import printable
-from convserve_loadtests.log import Outcome
-from convserve_loadtests.pictures import Classes, Picture
+from convserve_loadtests.payloads import Classes, Picture
 from convserve_loadtests.protocols import top_answer
+from convserve_loadtests.request_log import Outcome
 from convserve_loadtests.settings import Settings
 
 # What comes before one of these is the server's root, which may lie under a proxy's prefix.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from convserve.errors import ConvserveError
 
 if TYPE_CHECKING:
-    from convserve_loadtests.log import Requests
+    from convserve_loadtests.request_log import Requests
     from convserve_loadtests.summary import Summary
 
 _NUMBER = r"(\d+(?:\.\d+)?)"

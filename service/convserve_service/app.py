@@ -15,17 +15,17 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp
 
 from convserve.errors import ConvserveError
-from convserve_service.access import PROBES
+from convserve_service.api.auth import PROBES
+from convserve_service.api.explain import add_view_routes
+from convserve_service.api.middleware import Observe, RequireKey, Trace
+from convserve_service.api.responses import error_response
+from convserve_service.api.routes import add_model_routes, add_operations_routes, add_probes
 from convserve_service.errors import STATUSES, InternalError, RequestError
-from convserve_service.middleware import Observe, RequireKey, Trace
 from convserve_service.protocols.openapi import with_path_parameters
 from convserve_service.protocols.router import ROUTES, PredictionRoutes
-from convserve_service.protocols.v2_routes import add_v2_routes
-from convserve_service.responses import error_response
-from convserve_service.routes import add_model_routes, add_operations_routes, add_probes
+from convserve_service.protocols.v2.rest_routes import add_v2_routes
 from convserve_service.service import Service
 from convserve_service.settings import Settings
-from convserve_service.view_routes import add_view_routes
 
 PathName = str | os.PathLike[str]
 _HANDLED = (ConvserveError, HTTPException, RequestValidationError, Exception)

@@ -31,7 +31,7 @@ def command(models: Models = None, **options: Any) -> None:
     # As PID 1 of a container, a process with no handler would ignore SIGTERM while it loads.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
 
-    from convserve_service.server import serve  # --help should not wait for FastAPI and onnxruntime
+    from convserve_service.server.startup import serve  # --help should not wait for FastAPI and onnxruntime
 
     serve(models or [], settings)
 

@@ -5,24 +5,24 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from convserve.classifier import Classifier
-from convserve.cpus import cpu_budget
-from convserve.memory import release_freed_memory
-from convserve_service.batcher import Batcher
-from convserve_service.budget import Budget
+from convserve.runtime.classifier import Classifier
+from convserve.runtime.cpus import cpu_budget
+from convserve.runtime.memory import release_freed_memory
 from convserve_service.errors import RequestError
-from convserve_service.folders import ModelFile
-from convserve_service.ledger import Ledger
-from convserve_service.metrics import Metrics
-from convserve_service.model import Model
-from convserve_service.model_metrics import ModelMetrics
+from convserve_service.models.discovery import ModelFile
+from convserve_service.models.served_model import Model
+from convserve_service.models.store import Store
+from convserve_service.scheduling.batcher import Batcher
+from convserve_service.scheduling.explain_slot import Turns
+from convserve_service.scheduling.memory_budget import Budget
+from convserve_service.scheduling.queue import Queue
 from convserve_service.settings import Settings, SettingsError
-from convserve_service.store import Store
-from convserve_service.turns import Turns
-from convserve_service.waiting import Queue
+from convserve_service.telemetry.metrics import Metrics
+from convserve_service.telemetry.model_metrics import ModelMetrics
+from convserve_service.telemetry.shared_counters import Ledger
 
 if TYPE_CHECKING:
-    from convserve_service.tracing import Tracing
+    from convserve_service.telemetry.tracing import Tracing
 
 
 class Service:
@@ -33,7 +33,7 @@ class Service:
         self.stopping = False
         self.tracing: Tracing | None = None
         if settings.traces:
-            from convserve_service import tracing
+            from convserve_service.telemetry import tracing
 
             self.tracing = tracing.Tracing()
 

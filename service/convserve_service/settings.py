@@ -8,8 +8,8 @@ from pydantic import Field, SecretStr, ValidationError, field_validator, model_v
 from pydantic_core import PydanticUseDefault
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from convserve.devices import Device
 from convserve.errors import ConvserveError
+from convserve.runtime.devices import Device
 
 ENV_PREFIX = "CONVSERVE_"
 

@@ -9,8 +9,8 @@ import onnxruntime
 import pytest
 
 from convserve import Classifier
-from convserve.classifier import BUNDLED_MODEL
 from convserve.errors import DeviceError, ImageError, ModelError
+from convserve.runtime.classifier import BUNDLED_MODEL
 from kit import colour_model, colour_probabilities, plain
 
 
@@ -117,10 +117,10 @@ def test_onnxruntimes_silent_fall_back_to_the_cpu_is_caught(colours, monkeypatch
 @pytest.mark.parametrize(
     "module",
     [
-        "convserve.classifier",
+        "convserve.runtime.classifier",
         "convserve_service.app",
         "convserve_export.optimize.command",
-        "convserve_training.commands.train",
+        "convserve_training.command",
     ],
 )
 def test_telemetry_is_off_before_onnxruntime_is_imported(module):

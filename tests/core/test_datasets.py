@@ -1,8 +1,8 @@
 import pytest
 
-from convserve.card import ModelCard, ResizeRule
 from convserve.datasets import class_indices, class_samples, read_dataset, split_folders
 from convserve.errors import DataError
+from convserve.model.card import ModelCard, ResizeRule
 
 
 def touch(folder, *names):

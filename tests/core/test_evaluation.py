@@ -8,7 +8,7 @@ from convserve import Classifier
 from convserve.datasets import Sample
 from convserve.errors import DataError
 from convserve.evaluation import evaluate, record
-from convserve.evaluation.page import write_page
+from convserve.evaluation.html_report import write_page
 from convserve.evaluation.shifts import shift_survival
 from kit import colour_model, colour_probabilities, plain
 

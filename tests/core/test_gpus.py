@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from convserve.gpus import BATCH_SIZES, Gpus
-from convserve.session import open_session
+from convserve.runtime.gpus import BATCH_SIZES, Gpus
+from convserve.runtime.session import open_session
 from kit import colour_probabilities, wait_for
 
 

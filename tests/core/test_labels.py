@@ -1,7 +1,7 @@
 import pytest
 
 from convserve.errors import DataError
-from convserve.labels import read_labels
+from convserve.model.labels import read_labels
 
 NAMES = ["crème brûlée", "dog", "sea lion"]
 

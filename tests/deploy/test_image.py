@@ -204,7 +204,7 @@ def test_the_cuda_image_has_one_runtime_and_never_falls_back_to_the_cpu(builder,
     print(f"{image.megabytes() - builder.open('base').megabytes():.0f} MB over the base")
     assert [name for name in image.packages() if "onnxruntime" in name] == ["onnxruntime-gpu"]
     # No GPU is passed in. Everything but the driver's own library must be there.
-    load = "import convserve.session as s; s.onnxruntime.preload_dlls(); "
+    load = "import convserve.runtime.session as s; s.onnxruntime.preload_dlls(); "
     load += "print(open('/proc/self/maps').read())"
     assert {"libcudnn", "libcublas", "libcudart"} <= set(
         re.findall(r"libcu\w+", run(*image.command("python", "-c", load)))

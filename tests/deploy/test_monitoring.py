@@ -12,7 +12,7 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from convserve.classifier import BUNDLED_MODEL
+from convserve.runtime.classifier import BUNDLED_MODEL
 from deploy.programs import CHECKOUT, DEPLOY, free_ports, listens, read_yaml, run, running
 from kit import Server, multipart, plain, serving, wait_for
 

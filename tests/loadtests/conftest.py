@@ -7,7 +7,7 @@ import pytest
 import uvloop
 from aiohttp import web
 
-from convserve_loadtests.run import load_test
+from convserve_loadtests.load_test import load_test
 from convserve_loadtests.settings import Settings
 from kit import colour_folders
 

@@ -10,7 +10,7 @@ from html.parser import HTMLParser
 import pytest
 from aiohttp import web
 
-from convserve_loadtests.page import write_page
+from convserve_loadtests.html_report import write_page
 from kit import convserve, serving
 
 

@@ -2,13 +2,13 @@ import os
 
 import pytest
 
+from benchmarks.serving.charts import draw
+from benchmarks.serving.markdown import comparisons, rewrite, tables
+from benchmarks.serving.measures import closed_loop, top_answers
+from benchmarks.serving.rows import PEERS, PLAIN, ROWS
+from benchmarks.serving.servers import Entrant, running
 from convserve import Classifier
 from kit import plain
-from race.chart import draw
-from race.measures import closed_loop, top_answers
-from race.rows import PEERS, PLAIN, ROWS
-from race.servers import Entrant, running
-from race.tables import comparisons, rewrite, tables
 
 
 def record(row, values):

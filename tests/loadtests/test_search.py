@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
+from convserve_loadtests.formatting import cautions
 from convserve_loadtests.search import Trial, conclude, next_rate
-from convserve_loadtests.wording import cautions
 
 
 def limit_each_run(stub, requests):

@@ -12,8 +12,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from convserve import Classifier, layer_report
-from convserve.classifier import BUNDLED_MODEL
-from convserve_service.page import FOLDER, SAMPLES
+from convserve.runtime.classifier import BUNDLED_MODEL
+from convserve_service.api.web_page import FOLDER, SAMPLES
 from kit import colour_model, plain, serving, wait_for
 
 in_browser = pytest.mark.real_data  # it needs Chromium

@@ -7,10 +7,10 @@ import pytest
 from fastapi import FastAPI, Response
 
 from convserve import Prediction
-from convserve.card import Accuracy
+from convserve.model.card import Accuracy
 from convserve_service import create_app
-from convserve_service.ledger import Ledger
-from convserve_service.model_metrics import ModelMetrics
+from convserve_service.telemetry.model_metrics import ModelMetrics
+from convserve_service.telemetry.shared_counters import Ledger
 from kit import colour_model, colour_probabilities, convserve, multipart, plain, serving
 
 

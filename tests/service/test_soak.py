@@ -14,9 +14,9 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from benchmarks.serving.measures import closed_loop
+from benchmarks.serving.servers import Running
 from kit import convserve, encode, multipart, plain, scene, serving
-from race.measures import closed_loop
-from race.servers import Running
 
 pytestmark = pytest.mark.soak
 

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from convserve import Classifier
 from convserve.errors import DeviceError
-from convserve.session import open_session
+from convserve.runtime.session import open_session
 from kit import convserve, serving
 
 pytestmark = [pytest.mark.real_data, pytest.mark.usefixtures("webgpu")]

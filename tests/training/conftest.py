@@ -3,7 +3,7 @@ import pytest
 
 from convserve_training import run
 from convserve_training.checkpoint import Checkpoint
-from convserve_training.choices import Choices
+from convserve_training.config import Choices
 from kit import COLOURS, encode
 
 

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from convserve_training.augmentation import augment, erase, mirrored_in, relight
-from convserve_training.calibration import score
-from convserve_training.muon import orthogonalised
+from convserve_training.data.augmentation import augment, erase, mirrored_in, relight
+from convserve_training.optim.muon import orthogonalised
+from convserve_training.optim.temperature import score
 from kit import encode
 
 

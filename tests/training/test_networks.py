@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from convserve.card import ResizeRule
 from convserve.errors import ModelError
+from convserve.model.card import ResizeRule
 from convserve_training.networks import build, whitened
 from convserve_training.networks.hog import HogFeatures
 

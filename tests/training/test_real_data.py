@@ -5,7 +5,7 @@ import pytest
 from convserve import Classifier
 from convserve.datasets import class_samples
 from convserve.evaluation import evaluate
-from convserve_training.choices import Choices
+from convserve_training.config import Choices
 from convserve_training.run import train
 from kit import serving
 

@@ -14,13 +14,13 @@ from PIL import Image
 
 from convserve import Classifier
 from convserve.errors import DataError
-from convserve_export.source import Normalise
-from convserve_training import budget, loop
-from convserve_training.calibration import Score
+from convserve_export.from_torch.source import Normalise
+from convserve_training import loop, time_budget
 from convserve_training.checkpoint import Checkpoint
-from convserve_training.choices import Choices
-from convserve_training.folder import claim
+from convserve_training.config import Choices
+from convserve_training.optim.temperature import Score
 from convserve_training.run import train
+from convserve_training.run_folder import claim
 from kit import COLOURS, plain
 
 
@@ -118,7 +118,7 @@ def test_minutes_end_the_schedule_by_the_clock(paint, fit, monkeypatch):
     ticks, zero = itertools.count(), time.monotonic()
     clock = SimpleNamespace(monotonic=lambda: zero + next(ticks))  # each look at it takes a second
     monkeypatch.setattr(loop, "time", clock)
-    monkeypatch.setattr(budget, "time", clock)
+    monkeypatch.setattr(time_budget, "time", clock)
     state = fit(paint, arch="linear", minutes=1)
     assert 30 < state.recipe.training_s < 60
     assert sum(epoch.seconds for epoch in state.history) == pytest.approx(state.recipe.training_s, abs=4)

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from convserve.card import ModelCard, ResizeRule
 from convserve.datasets import read_dataset
 from convserve.errors import DataError
-from convserve.pixels import to_pixels
-from convserve_training import cache
-from convserve_training.splits import prepare
+from convserve.imaging.preprocess import to_pixels
+from convserve.model.card import ModelCard, ResizeRule
+from convserve_training.data import cache
+from convserve_training.data.splits import prepare
 
 CARD = ModelCard(labels=["blue", "green", "red"], resize=ResizeRule(height=8, width=8, crop_fraction=0.9))
 

@@ -9,10 +9,10 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from convserve.card import ModelCard
 from convserve.errors import ConvserveError, DataError
 from convserve.files import replacing
-from convserve_export.source import Source
+from convserve.model.card import ModelCard
+from convserve_export.from_torch.source import Source
 from convserve_training import networks
 from convserve_training.recipe import Recipe
 

@@ -11,15 +11,15 @@ from torch.nn.functional import cross_entropy
 
 from convserve.errors import DataError
 from convserve.terminal import note, progress
-from convserve_training.augmentation import augment, erase, mirrored_in, relight
-from convserve_training.cache import Pictures
-from convserve_training.calibration import Score, score
 from convserve_training.checkpoint import Checkpoint, Epoch
-from convserve_training.head import fit_head
+from convserve_training.data.augmentation import augment, erase, mirrored_in, relight
+from convserve_training.data.cache import Pictures
+from convserve_training.data.splits import Splits
+from convserve_training.device_model import Runner
 from convserve_training.networks import family, whitened
-from convserve_training.optimisers import Optimisers
-from convserve_training.runner import Runner
-from convserve_training.splits import Splits
+from convserve_training.optim.head import fit_head
+from convserve_training.optim.optimisers import Optimisers
+from convserve_training.optim.temperature import Score, score
 
 # Mending fewer than 5 of 5 mistakes would happen by chance more than once in 20 times.
 MISTAKES_TO_SHOW_A_GAIN = 5

@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from torch import nn
 
-from convserve.card import ModelCard, ResizeRule
 from convserve.datasets import Dataset, Sample
 from convserve.errors import DataError, ImageError, ModelError
-from convserve.images import read_image
+from convserve.imaging.decode import read_image
+from convserve.model.card import ModelCard, ResizeRule
 from convserve.terminal import printable
-from convserve_export.timm_models import create_pretrained, published_config, resize_rule
+from convserve_export.from_torch.timm import create_pretrained, published_config, resize_rule
 from convserve_training import networks
-from convserve_training.cache import decoded
 from convserve_training.checkpoint import Checkpoint
-from convserve_training.choices import Choices, Size
-from convserve_training.muon import muon_rate
+from convserve_training.config import Choices, Size
+from convserve_training.data.cache import decoded
+from convserve_training.data.splits import training_samples
 from convserve_training.networks import family, hog
+from convserve_training.optim.muon import muon_rate
 from convserve_training.recipe import Recipe
-from convserve_training.splits import training_samples
 
 PHOTO_BACKBONE = "timm/vit_small_patch16_224.augreg_in21k_ft_in1k"
 SMALL_PICTURE_PX = 64

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from convserve_training.choices import Precision, Size
+from convserve_training.config import Precision, Size
 from convserve_training.networks import family
 
 

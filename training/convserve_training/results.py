@@ -4,16 +4,16 @@ import dataclasses
 import json
 from pathlib import Path
 
-from convserve.classifier import Classifier
 from convserve.evaluation import evaluate, record
-from convserve.evaluation.page import paragraph, table, write_page
-from convserve.evaluation.pictures import line_chart
+from convserve.evaluation.figures import line_chart
+from convserve.evaluation.html_report import paragraph, table, write_page
+from convserve.runtime.classifier import Classifier
 from convserve.terminal import note, printable
-from convserve_export.exporter import export
+from convserve_export.from_torch.exporter import export
 from convserve_training.checkpoint import Checkpoint
-from convserve_training.folder import MODEL, PAGE, REPORT, SCRATCH
-from convserve_training.splits import Splits
-from convserve_training.team import Team
+from convserve_training.data.splits import Splits
+from convserve_training.distributed import Team
+from convserve_training.run_folder import MODEL, PAGE, REPORT, SCRATCH
 
 
 def publish(state: Checkpoint, splits: Splits, run: Path, team: Team) -> None:

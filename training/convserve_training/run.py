@@ -7,22 +7,22 @@ from pathlib import Path
 
 from convserve.datasets import Dataset, read_dataset
 from convserve.errors import DataError
-from convserve.report import layer_report, tables
+from convserve.report import formatting, layer_report
 from convserve.terminal import note
-from convserve_export.exporter import export
-from convserve_export.source import Source
+from convserve_export.from_torch.exporter import export
+from convserve_export.from_torch.source import Source
 from convserve_training import loop
-from convserve_training.budget import allot
 from convserve_training.checkpoint import Checkpoint
-from convserve_training.choices import Choices
-from convserve_training.folder import MODEL, SCRATCH, IfExists, claim
-from convserve_training.muon import muon_rate
+from convserve_training.config import Choices
+from convserve_training.data.splits import Splits, prepare
+from convserve_training.device_model import Runner
+from convserve_training.distributed import Team, TorchDevice
 from convserve_training.networks import family, head_of, layer_lists
+from convserve_training.optim.muon import muon_rate
 from convserve_training.planning import plan
 from convserve_training.results import publish
-from convserve_training.runner import Runner
-from convserve_training.splits import Splits, prepare
-from convserve_training.team import Team, TorchDevice
+from convserve_training.run_folder import MODEL, SCRATCH, IfExists, claim
+from convserve_training.time_budget import allot
 
 
 def train(
@@ -121,5 +121,5 @@ def _announce(state: Checkpoint, splits: Splits, team: Team) -> None:
 def _print_layers(state: Checkpoint, draft: Path) -> None:
     """The report of the file that will be served, which also shows before training that the network exports."""
     export(Source(state.network, state.recipe.mean, state.recipe.std, state.card), draft)
-    for line in tables.table(layer_report(draft), width=100):
+    for line in formatting.table(layer_report(draft), width=100):
         note(line)

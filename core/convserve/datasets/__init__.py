@@ -5,8 +5,8 @@ from pathlib import Path
 from convserve.datasets import originals
 from convserve.datasets.downloads import fetch, public_name
 from convserve.datasets.folders import class_samples, image_files, read_folders, scoring_folder, split_folders
+from convserve.datasets.label_tables import read_table
 from convserve.datasets.samples import Dataset, Sample, class_indices
-from convserve.datasets.tables import read_table
 from convserve.errors import DataError
 
 __all__ = [

@@ -15,7 +15,7 @@ import numpy as np
 
 from convserve.datasets.samples import Sample, Splits
 from convserve.errors import DataError
-from convserve.images import Pixels
+from convserve.imaging.decode import Pixels
 
 CIFAR10_LABELS = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 FASHION_LABELS = (

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from convserve.card import ModelCard
 from convserve.errors import DataError
-from convserve.images import Pixels
+from convserve.imaging.decode import Pixels
+from convserve.model.card import ModelCard
 
 # Only used to choose files inside folders; the content decides how each is read. "" is a name with no suffix.
 IMAGE_SUFFIXES = {

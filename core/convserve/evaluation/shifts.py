@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convserve.card import ResizeRule
-from convserve.classifier import Classifier
 from convserve.datasets import Sample
-from convserve.images import Pixels
-from convserve.pixels import to_pixels
+from convserve.imaging.decode import Pixels
+from convserve.imaging.preprocess import to_pixels
+from convserve.model.card import ResizeRule
+from convserve.runtime.classifier import Classifier
 
 DISTANCES_PX = (1, 2, 4)
 _DIRECTIONS = ((0, 1), (1, 0), (0, -1), (-1, 0))

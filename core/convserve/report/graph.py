@@ -12,9 +12,9 @@ import onnx
 import onnx.inliner
 from onnx import helper, numpy_helper
 
-from convserve.card import METADATA_KEY
 from convserve.errors import ModelError
-from convserve.session import one_line
+from convserve.model.card import METADATA_KEY
+from convserve.runtime.session import one_line
 
 ModelSource = str | os.PathLike[str] | bytes
 Shape = tuple[int, ...]

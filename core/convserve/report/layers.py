@@ -9,7 +9,7 @@ from convserve.report import costs
 from convserve.report.graph import MAX_CHANNELS, Buffer, ModelSource, Shape, Step, image_input, read_model
 from convserve.report.receptive_field import receptive_fields
 from convserve.report.schema import Layer, LayerReport
-from convserve.report.stages import read_card, staged_report
+from convserve.report.staged import read_card, staged_report
 from convserve.report.trace import Trace
 from convserve.report.windows import CONVOLUTIONS, windows
 

@@ -17,9 +17,9 @@ from convserve.errors import ModelError
 from convserve.report.graph import image_input, read_model
 from convserve.report.layers import traced_report
 from convserve.report.schema import Layer, LayerReport
-from convserve.report.stages import read_card
+from convserve.report.staged import read_card
 from convserve.report.trace import Trace
-from convserve.session import InferenceSession, one_line, open_session
+from convserve.runtime.session import InferenceSession, one_line, open_session
 
 WARM_UP_RUNS = 2
 MIN_RUNS, MAX_RUNS = 5, 50

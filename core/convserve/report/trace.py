@@ -18,7 +18,7 @@ from convserve.report.costs import ARITHMETIC
 from convserve.report.graph import Buffer, Input, Shape, Step, Tensor, sizes
 from convserve.report.quantised import CONVERSIONS, float_forms
 from convserve.report.windows import windows
-from convserve.session import one_line, open_session
+from convserve.runtime.session import one_line, open_session
 
 MAX_EVALUATED = 4096  # elements; a larger constant is a weight, and no shape depends on its values
 MAX_PROBED = 2**23  # elements that may be fed to an operator to see what shape comes out

@@ -8,12 +8,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from convserve.images import Pixels
-from convserve.session import Probabilities
-from convserve_export.graphs import Floats, input_shape
+from convserve.imaging.decode import Pixels
+from convserve.runtime.session import Probabilities
+from convserve_export.graph_edits import Floats, input_shape
 from convserve_export.optimize.cascade_graph import Size, join, margins, seen_by
-from convserve_export.optimize.measures import seconds_per_image
-from convserve_export.optimize.running import predict
+from convserve_export.optimize.comparison import seconds_per_image
+from convserve_export.optimize.inference import predict
 from convserve_export.optimize.variants import Network, Variant, stage_of, variants_of
 
 # The part of the allowed loss that each cascade may spend on the calibration pictures. Two are enough: the more

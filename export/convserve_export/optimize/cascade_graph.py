@@ -3,11 +3,11 @@
 import numpy as np
 import onnx_ir as ir
 
-from convserve.card import INPUT_NAME, OUTPUT_NAME
-from convserve.images import Pixels
-from convserve.session import Probabilities
-from convserve_export.graphs import Floats, add_node, input_shape, name_of, tidy
-from convserve_export.optimize.running import predict
+from convserve.imaging.decode import Pixels
+from convserve.model.card import INPUT_NAME, OUTPUT_NAME
+from convserve.runtime.session import Probabilities
+from convserve_export.graph_edits import Floats, add_node, input_shape, name_of, tidy
+from convserve_export.optimize.inference import predict
 
 Size = tuple[int, int]  # height and width
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from convserve.commands.options import DeviceOption
+from convserve.cli.options import DeviceOption
 from convserve.errors import ConvserveError
 
 if TYPE_CHECKING:
-    from convserve.card import Optimization
+    from convserve.model.card import Optimization
 
 
 def command(
@@ -42,7 +42,7 @@ def command(
             raise ConvserveError(f"{option} is {share:g}; give a share above 0 and at most 1, such as 0.99")
 
     # numpy and onnx take a while to import; --help should not.
-    from convserve_export.optimize.search import optimize
+    from convserve_export.optimize.pipeline import optimize
 
     first = None if cascade is None else int(cascade) if cascade.isdecimal() else Path(cascade)
     record = optimize(

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from convserve.card import Trial
-from convserve.devices import Device
 from convserve.errors import DataError, ModelError
+from convserve.model.card import Trial
+from convserve.runtime.devices import Device
 from convserve.terminal import note, progress
-from convserve_export.optimize.measures import FASTER, divergences, kept_share, wilson_interval
-from convserve_export.optimize.pictures import Pictures
-from convserve_export.optimize.running import batches_for, in_lanes, run, session_for
+from convserve_export.optimize.comparison import FASTER, divergences, kept_share, wilson_interval
+from convserve_export.optimize.data import Pictures
+from convserve_export.optimize.inference import batches_for, in_lanes, run, session_for
 from convserve_export.optimize.variants import Variant
 
 FEWEST_IMAGES = 300

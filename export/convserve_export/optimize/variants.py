@@ -6,21 +6,21 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from convserve.card import Stage
-from convserve.devices import Device
 from convserve.errors import DeviceError, ModelError
-from convserve.images import Pixels
+from convserve.imaging.decode import Pixels
+from convserve.model.card import Stage
 from convserve.report import layer_report
-from convserve.session import Probabilities
+from convserve.runtime.devices import Device
+from convserve.runtime.session import Probabilities
 from convserve.terminal import note, progress
-from convserve_export.graphs import input_shape, name_of, up_to
-from convserve_export.optimize.channels import drop_dead_channels, equalise
-from convserve_export.optimize.fp16 import SUMMING, Halver
-from convserve_export.optimize.int8 import CLIP_COSTS, Quantiser, quantisable
-from convserve_export.optimize.layers import layers_and_projections
-from convserve_export.optimize.measures import FASTER, divergences, seconds_per_image
-from convserve_export.optimize.running import predict
-from convserve_export.optimize.stem import fold_stem
+from convserve_export.graph_edits import input_shape, name_of, up_to
+from convserve_export.optimize.comparison import FASTER, divergences, seconds_per_image
+from convserve_export.optimize.inference import predict
+from convserve_export.optimize.passes.channels import drop_dead_channels, equalise
+from convserve_export.optimize.passes.fp16 import SUMMING, Halver
+from convserve_export.optimize.passes.int8 import CLIP_COSTS, Quantiser, quantisable
+from convserve_export.optimize.passes.stem import fold_stem
+from convserve_export.optimize.passes.weight_layers import layers_and_projections
 
 _FOLDED, _BLOCKS = "normalisation folded into the stem", "space-to-depth stem"
 _PROBES = 48  # pictures that compare settings; a third of them rank layers

@@ -13,9 +13,10 @@ from starlette.routing import compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from convserve.errors import ConvserveError
+from convserve_service.api.responses import error_response
 from convserve_service.errors import RequestError
-from convserve_service.protocols import openapi, plain, torchserve, v2_rest
-from convserve_service.responses import error_response
+from convserve_service.protocols import native, openapi, torchserve
+from convserve_service.protocols.v2 import rest
 from convserve_service.service import Service
 
 ROUTE_KEY = "convserve.route"  # where a request's route template is left in its scope, for the metrics
@@ -28,8 +29,8 @@ class Route(NamedTuple):
     methods: tuple[str, ...] = ("POST",)
 
 
-_ONE, _MANY = Route(plain.predict, openapi.plain(many=False)), Route(plain.predict_batch, openapi.plain(many=True))
-_V2 = Route(v2_rest.infer, openapi.V2)
+_ONE, _MANY = Route(native.predict, openapi.plain(many=False)), Route(native.predict_batch, openapi.plain(many=True))
+_V2 = Route(rest.infer, openapi.V2)
 _TORCHSERVE = Route(torchserve.predictions, openapi.TORCHSERVE, torchserve.error_response, ("POST", "PUT"))  # curl -T
 ROUTES = {
     "/predict": _ONE,

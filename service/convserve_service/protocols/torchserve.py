@@ -6,11 +6,11 @@ import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from convserve.classifier import Prediction
 from convserve.errors import ConvserveError
-from convserve_service.admission import admit
+from convserve.runtime.classifier import Prediction
+from convserve_service.api.responses import send_json
 from convserve_service.errors import HEADERS, status_of
-from convserve_service.responses import send_json
+from convserve_service.scheduling.admission import admit
 from convserve_service.service import Service
 
 TOP_K = 5

@@ -3,7 +3,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from convserve.report import layer_report
-from convserve.session import open_session
+from convserve.runtime.session import open_session
 
 
 class Graph:

@@ -13,10 +13,10 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from convserve import layer_report
-from convserve.card import ModelCard, ResizeRule
-from convserve.session import open_session
-from convserve_export.exporter import export
-from convserve_export.source import Source
+from convserve.model.card import ModelCard, ResizeRule
+from convserve.runtime.session import open_session
+from convserve_export.from_torch.exporter import export
+from convserve_export.from_torch.source import Source
 
 
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose", "MaxPool", "AveragePool"])

@@ -6,9 +6,9 @@ import pytest
 from rich.cells import cell_len
 
 from convserve import layer_report
-from convserve.classifier import BUNDLED_MODEL
-from convserve.report import tables
+from convserve.report import formatting
 from convserve.report.profile import profiled_report
+from convserve.runtime.classifier import BUNDLED_MODEL
 from kit import convserve
 
 
@@ -34,7 +34,7 @@ def test_a_forbidden_size_is_one_line(residual, tmp_path):
     assert done.stderr == "error: layer 'stem' (Conv) cannot take 1x16x16: its filters need 3 channels\n"
 
 
-@pytest.mark.parametrize("view", [tables.table, tables.details])
+@pytest.mark.parametrize("view", [formatting.table, formatting.details])
 def test_text_fits_and_has_no_control_characters(graph, view):
     net = graph(512, 224, 224).add("Conv", (512, 512, 1, 1), name="long." * 41 + "end")
     lines = list(view(net.add("Relu", name="\x1b[2J[bold]卷积").add("Odd", domain="example").report(), 100))
@@ -45,7 +45,7 @@ def test_text_fits_and_has_no_control_characters(graph, view):
 
 
 def test_details_show_the_formula(residual):
-    assert "  size (16 - 2 + 2*0) / 2 + 1 = 8" in tables.details(residual.report(), 100)
+    assert "  size (16 - 2 + 2*0) / 2 + 1 = 8" in formatting.details(residual.report(), 100)
 
 
 def test_a_profile_gives_fused_time_to_the_convolution(residual, tmp_path):
@@ -57,4 +57,4 @@ def test_a_profile_gives_fused_time_to_the_convolution(residual, tmp_path):
     times = {name: layer["time_ms"] or 0 for name, layer in layers.items()}
     assert sum(times.values()) + profile["other_ms"] == pytest.approx(profile["time_ms"])
     assert [times[name] for name in profile["slowest"]] == sorted(times.values(), reverse=True)[:5]
-    assert "GFLOP/s" in next(tables.table(report, 100))
+    assert "GFLOP/s" in next(formatting.table(report, 100))

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from convserve import layer_report
 from convserve.errors import ModelError
-from convserve.report import LayerReport, tables
+from convserve.report import LayerReport, formatting
 from convserve.report.profile import profiled_report
 from kit import colour_model
 
@@ -78,7 +78,7 @@ def test_a_cascade_gives_sums_and_the_expected_cost(residual, tmp_path):
     assert (report["expected_macs"], report["expected_flops"]) == (101_426, 202_852)
     assert [(stage["name"], stage["share"]) for stage in report["stages"]] == [("small", 1), ("large", 0.25)]
     assert TypeAdapter(LayerReport).validate_python(report, strict=True) == report
-    text = "\n".join(tables.table(report, 100))
+    text = "\n".join(formatting.table(report, 100))
     assert "[stage large]" in text
     assert "101,426 MACs" in text
 

@@ -11,9 +11,9 @@ import torchvision
 from onnx_ir import DataType
 
 from convserve import layer_report
-from convserve.report import tables
+from convserve.report import formatting
 from convserve.report.profile import profiled_report
-from convserve.session import open_session
+from convserve.runtime.session import open_session
 
 pytestmark = pytest.mark.real_data
 
@@ -58,7 +58,7 @@ def test_torchvision(name, macs, field_of_last_pool):
     assert fields[-1:] == ([[field_of_last_pool] * 2] if field_of_last_pool else [])
     modules = dict(network.named_modules())
     assert all(isinstance(modules[layer["module"]], torch.nn.Conv2d) for layer in report["layers"] if "groups" in layer)
-    assert max(map(len, tables.table(report, 100))) <= 100
+    assert max(map(len, formatting.table(report, 100))) <= 100
 
 
 def test_exported_resnet18_shows_both_parameter_counts(resnet18):

@@ -6,10 +6,10 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 
-from convserve.card import ModelCard, ResizeRule
-from convserve.model_file import save_model
-from convserve_export.graphs import editable
-from convserve_export.optimize.running import predict
+from convserve.model.card import ModelCard, ResizeRule
+from convserve.model.file import save_model
+from convserve_export.graph_edits import editable
+from convserve_export.optimize.inference import predict
 
 LABELS = ["a", "b", "c", "d"]
 SIZE = 24

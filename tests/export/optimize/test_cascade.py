@@ -5,8 +5,8 @@ import pytest
 
 from convserve_export.optimize.cascade import expected_losses, lowest_threshold
 from convserve_export.optimize.cascade_graph import at_resolution, join, margins, seen_by
-from convserve_export.optimize.int8 import Quantiser
-from convserve_export.optimize.running import predict, run, session_for
+from convserve_export.optimize.inference import predict, run, session_for
+from convserve_export.optimize.passes.int8 import Quantiser
 
 
 @pytest.mark.parametrize(("size", "crop"), [((24, 24), (24, 24)), ((16, 16), (16, 16)), ((12, 16), (20, 22))])

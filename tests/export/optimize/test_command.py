@@ -9,8 +9,8 @@ import onnxruntime
 import pytest
 
 from convserve import Classifier, ConvserveError, layer_report
-from convserve_export.optimize import scoring, search
-from convserve_export.optimize.pictures import choose_pictures
+from convserve_export.optimize import pipeline, scoring
+from convserve_export.optimize.data import choose_pictures
 from kit import colour_folders, convserve
 
 
@@ -30,11 +30,11 @@ def last_variant_wins(monkeypatch):
         trials, images = scoring.score(*arguments)
         return [each.model_copy(update={"ms_per_image": 0.5**row}) for row, each in enumerate(trials)], images
 
-    monkeypatch.setattr(search, "score", score)
+    monkeypatch.setattr(pipeline, "score", score)
 
 
 def optimize(source, data, out, **options):
-    return search.optimize(source, data, out, **{"keep": 0.95, "agree": 0.93, **options})
+    return pipeline.optimize(source, data, out, **{"keep": 0.95, "agree": 0.93, **options})
 
 
 def test_the_command_prints_and_records_what_it_tried(source, data, tmp_path):
@@ -75,7 +75,7 @@ def test_int8_is_an_ordinary_model_file_with_its_sources_report(model_file, data
 def test_a_cascades_report_has_both_stages_and_the_expected_cost(
     source, model_file, data, tmp_path, monkeypatch, small
 ):
-    monkeypatch.setattr(search, "choose", lambda trials, *_: (trials[-1], "as the test wants"))
+    monkeypatch.setattr(pipeline, "choose", lambda trials, *_: (trials[-1], "as the test wants"))
     out, first = tmp_path / "fast.onnx", model_file(tmp_path / "small.onnx", **small) if small else 16
     assert optimize(source, data, out, cascade=first).chosen == "cascade"
     cheap = layer_report(first) if small else layer_report(source, (3, 16, 16))
@@ -160,7 +160,7 @@ def test_a_share_out_of_range_is_one_line(source, data, tmp_path, option, value)
 def test_help_needs_no_numpy_and_the_work_no_torch():
     program = (
         "import sys, convserve_export.optimize.command; assert 'numpy' not in sys.modules\n"
-        "import convserve_export.optimize.search; assert 'torch' not in sys.modules"
+        "import convserve_export.optimize.pipeline; assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 

@@ -6,10 +6,10 @@ from onnx.reference import ReferenceEvaluator
 
 from convserve import Classifier
 from convserve_export.optimize import scoring, variants
-from convserve_export.optimize.fp16 import SUMMING, Halver
-from convserve_export.optimize.measures import divergences
-from convserve_export.optimize.pictures import choose_pictures
-from convserve_export.optimize.running import predict
+from convserve_export.optimize.comparison import divergences
+from convserve_export.optimize.data import choose_pictures
+from convserve_export.optimize.inference import predict
+from convserve_export.optimize.passes.fp16 import SUMMING, Halver
 from convserve_export.optimize.variants import Network, Variant
 from kit import convserve
 
@@ -53,7 +53,7 @@ def test_what_would_overflow_stays_in_float32(network, pictures, monkeypatch):
     halver = Halver(model, pictures(8))
     assert halver.too_large == ["widen", "relu3", "grouped"]
     assert divergences(predict(model, unseen), rounded_at_every_step(halver.build(), unseen)).max() < 1e-3
-    monkeypatch.setattr("convserve_export.optimize.fp16.LIMIT", np.inf)
+    monkeypatch.setattr("convserve_export.optimize.passes.fp16.LIMIT", np.inf)
     with np.errstate(over="ignore"):
         assert not np.isfinite(rounded_at_every_step(Halver(model, pictures(8)).build(), unseen)).all()
 

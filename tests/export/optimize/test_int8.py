@@ -4,14 +4,14 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
-from convserve_export.graphs import editable, up_to
-from convserve_export.optimize.calibration import Moments, Range
-from convserve_export.optimize.int8 import Quantiser
-from convserve_export.optimize.layers import layers_of
-from convserve_export.optimize.measures import divergences
-from convserve_export.optimize.rounding import round_layer
-from convserve_export.optimize.running import predict
-from convserve_export.optimize.stem import fold_stem
+from convserve_export.graph_edits import editable, up_to
+from convserve_export.optimize.comparison import divergences
+from convserve_export.optimize.inference import predict
+from convserve_export.optimize.passes.calibration import Moments, Range
+from convserve_export.optimize.passes.int8 import Quantiser
+from convserve_export.optimize.passes.rounding import round_layer
+from convserve_export.optimize.passes.stem import fold_stem
+from convserve_export.optimize.passes.weight_layers import layers_of
 from convserve_export.optimize.variants import Network, variants_of
 
 

@@ -4,11 +4,11 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from convserve_export.graphs import up_to
-from convserve_export.optimize.channels import drop_dead_channels, equalise
-from convserve_export.optimize.layers import layers_of
-from convserve_export.optimize.running import predict
-from convserve_export.optimize.stem import fold_stem
+from convserve_export.graph_edits import up_to
+from convserve_export.optimize.inference import predict
+from convserve_export.optimize.passes.channels import drop_dead_channels, equalise
+from convserve_export.optimize.passes.stem import fold_stem
+from convserve_export.optimize.passes.weight_layers import layers_of
 
 STEMS = [
     {"kernel": 7, "strides": [2, 2], "pads": [3] * 4},

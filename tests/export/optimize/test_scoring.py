@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from convserve.card import Trial
-from convserve_export.optimize.measures import kept_share, wilson_interval
+from convserve.model.card import Trial
+from convserve_export.optimize.comparison import kept_share, wilson_interval
 from convserve_export.optimize.scoring import choose
 
 

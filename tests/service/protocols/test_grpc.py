@@ -9,7 +9,7 @@ import grpc
 import numpy as np
 import pytest
 
-from convserve_service.protocols.grpc_schema import MESSAGES
+from convserve_service.protocols.v2.grpc_schema import MESSAGES
 from kit import colour_probabilities, convserve, plain, serving, wait_for
 
 KEY = [("authorization", "Bearer secret")]

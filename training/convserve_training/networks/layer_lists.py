@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from convserve.card import ResizeRule
 from convserve.errors import ModelError
+from convserve.model.card import ResizeRule
 
 _ALEXNET = (
     "pool 3 stride 2, conv 5x5x256 pad 2 groups 2, pool 3 stride 2, conv 3x3x384 pad 1, conv 3x3x384 pad 1 groups 2, "

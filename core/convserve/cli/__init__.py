@@ -1,0 +1,78 @@
+"""The `convserve` command. Each part owns its commands; a command's module is imported only when it is called."""
+
+import importlib
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from convserve.errors import ConvserveError
+
+# Name -> (module with a function called `command`, summary).
+COMMANDS = {
+    "train": ("convserve_training.command", "Train a classifier on class folders, a CSV or a named data set."),
+    "export": (
+        "convserve_export.command",
+        "Turn a run, or a PyTorch, hub or ONNX model, into one model file.",
+    ),
+    "optimize": ("convserve_export.optimize.command", "Make a model faster on this machine, at a checked accuracy."),
+    "eval": ("convserve.cli.evaluate", "Measure a model's accuracy on class folders, a CSV or a named data set."),
+    "predict": ("convserve.cli.predict", "Classify picture files and folders."),
+    "report": ("convserve.cli.report", "Show each layer's shape, parameters, MACs and FLOPs."),
+    "serve": ("convserve_service.command", "Serve models over HTTP."),
+    "load": ("convserve_loadtests.command", "Load-test a running server."),
+}
+# Module -> the extra that installs it.
+EXTRAS = {
+    **dict.fromkeys(("torch", "torchvision", "timm", "onnxscript", "safetensors", "filelock"), "train"),
+    **dict.fromkeys(("transformers", "huggingface_hub"), "hf"),
+    "grpc": "grpc",
+    "opentelemetry": "otel",
+    "onnxruntime_ep_webgpu": "webgpu",
+}
+
+
+def main() -> None:
+    """Run the command line. An error that the user can mend ends as one line on stderr and exit code 1."""
+    try:
+        _app(called=sys.argv[1] if sys.argv[1:] else None)(prog_name="convserve")
+    except ConvserveError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error))
+    except MemoryError:
+        _fail("out of memory; free some, or raise this process's limit")
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if (extra := EXTRAS.get(package)) is None:
+            raise
+        _fail(f"this needs {package}, from the '{extra}' extra. In a convserve checkout, run: pip install '.[{extra}]'")
+
+
+def _app(called: str | None) -> typer.Typer:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_root)
+    for name, (module, summary) in COMMANDS.items():
+        function = importlib.import_module(module).command if name == called else lambda: None
+        app.command(name, short_help=summary)(function)
+    return app
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"convserve {version('convserve')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """From a folder of pictures to a monitored HTTP classifier."""
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(1)

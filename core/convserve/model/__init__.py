@@ -1,0 +1,1 @@
+"""The model file: its card, its labels and its graph."""

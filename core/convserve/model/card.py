@@ -1,0 +1,128 @@
+"""The model card: what a model file says about itself, as JSON under the metadata key `convserve`."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
+
+from convserve.errors import ModelError
+
+METADATA_KEY = "convserve"
+FORMAT_VERSION = 1
+INPUT_NAME = "image"  # uint8 [N, height, width, channels]
+OUTPUT_NAME = "probabilities"  # float32 [N, classes]
+
+
+class ResizeRule(BaseModel):
+    """How a picture of any size becomes the model's input.
+
+    The picture is scaled to `size / crop_fraction`, and the middle `size` is kept. `crop` keeps the aspect ratio
+    and covers that box; `stretch` fills it exactly.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    height: int = Field(gt=0)
+    width: int = Field(gt=0)
+    channels: Literal[1, 3] = 3
+    mode: Literal["crop", "stretch"] = "crop"
+    crop_fraction: float = Field(default=1.0, gt=0, le=1)
+    filter: Literal["bilinear", "bicubic", "lanczos"] = "bicubic"
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.height, self.width, self.channels
+
+
+class Accuracy(BaseModel):
+    """Top-1 accuracy (0 to 1), measured through the serving path on `images` pictures of `data`."""
+
+    top1: float
+    images: int
+    data: str
+    confidence: float | None = Field(default=None, description="Mean probability of the top class; drift's reference.")
+
+
+class Trial(BaseModel):
+    """One variant that `optimize` built, and how it did on the scoring images."""
+
+    name: str
+    recipe: list[str] = Field(description="What was done to the original.")
+    ms_per_image: float = Field(description="Mean, on one core or on the GPU.")
+    divergence: float = Field(description="Mean Kullback-Leibler divergence from the original's output, in nats.")
+    agreement: float = Field(description="Share of images with the original's top-1 answer.")
+    confidence: float | None = Field(default=None, description="Mean probability of the top class.")
+    top1: float | None = None
+    kept: float | None = Field(default=None, description="Its top-1 over the original's.")
+    interval: tuple[float, float] = Field(description="Paired 95% interval of `kept`; without labels, of `agreement`.")
+
+
+class Optimization(BaseModel):
+    """What `optimize` tried, and what it chose. The first trial is the original."""
+
+    source: str = Field(description="The name of the original file.")
+    chosen: str
+    reason: str
+    criterion: Literal["kept", "agreement"]
+    required: float
+    data: str
+    images: int
+    calibration_data: str
+    calibration_images: int
+    machine: str
+    device: str = Field(default="cpu", description="Where the variants were timed and scored.")
+    trials: list[Trial]
+
+
+class Stage(BaseModel):
+    """A network inside a rewritten graph, as it was before the rewrite."""
+
+    name: str
+    share: float = Field(ge=0, le=1, description="Expected fraction of images that run it; 1 for the first.")
+    report: dict[str, JsonValue] = Field(description="The layer report of its source.")
+
+
+class ModelCard(BaseModel):
+    format_version: int = FORMAT_VERSION
+    labels: list[str] = Field(min_length=1, description="One for each output, in order.")
+    class_ids: list[str] | None = Field(default=None, description="Such as n01443537, where the source has them.")
+    resize: ResizeRule
+    provenance: dict[str, JsonValue] = Field(default_factory=dict, description="Where the weights came from.")
+    accuracy: Accuracy | None = None
+    optimization: Optimization | None = None
+    stages: list[Stage] | None = Field(default=None, description="Present where the structure was changed.")
+
+    @model_validator(mode="after")
+    def _one_id_for_each_label(self) -> Self:
+        if self.class_ids is not None and len(self.class_ids) != len(self.labels):
+            raise ValueError(f"{len(self.class_ids)} class ids for {len(self.labels)} labels")
+        return self
+
+    @classmethod
+    def from_metadata(cls, metadata: Mapping[str, str], source: object) -> Self:
+        """Read the card out of an ONNX file's metadata. `source` names the file in errors."""
+        if METADATA_KEY not in metadata:
+            from convserve.model.export_advice import (
+                export_advice,  # it needs onnx, which a server otherwise does without
+            )
+
+            raise ModelError(f"{source} has no convserve model card; {export_advice(Path(str(source)))}")
+        try:
+            fields = json.loads(metadata[METADATA_KEY])
+            if isinstance(fields, dict) and (found := fields.get("format_version")) != FORMAT_VERSION:
+                raise ModelError(
+                    f"{source} has format version {found}, and this convserve reads version {FORMAT_VERSION}; "
+                    "upgrade convserve"
+                )
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise ModelError(f"{source} has a broken model card: {explain(error)}") from None
+        except ValueError as error:
+            raise ModelError(f"{source} has a model card that is not JSON: {error}") from None
+
+
+def explain(error: ValidationError) -> str:
+    """Pydantic's findings on one line."""
+    return "; ".join(f"{'.'.join(map(str, fault['loc'])) or 'value'}: {fault['msg']}" for fault in error.errors())

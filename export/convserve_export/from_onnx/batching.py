@@ -1,0 +1,53 @@
+"""Making a graph take any number of pictures at once."""
+
+import numpy as np
+import onnx_ir as ir
+
+from convserve_export.graph_edits import add_constant, add_node, constant, tidy
+
+
+def free_reshapes(graph: ir.Graph, batch: int) -> None:
+    """Where a Reshape of the pictures spells out the batch size, let it follow its input. The caller checks this."""
+    varying = set(graph.inputs)
+    for node in graph:
+        if node.op_type in ("Shape", "Size") or varying.isdisjoint(node.inputs):
+            continue
+        varying.update(node.outputs)
+        target = constant(node.inputs[1]) if node.op_type == "Reshape" else None
+        if target is not None and target.size and target[0] == batch:
+            first = 0 if -1 in target else -1  # 0 copies the input's size, and only one size may be left open
+            node.replace_input_with(1, add_constant(graph, "shape", np.array([first, *target[1:]], np.int64)))
+            node.attributes.pop("allowzero", None)
+
+
+def mixes_pictures(graph: ir.Graph) -> bool:
+    """Dynamic quantisation takes its range from the whole batch. A check on a few pictures could miss that."""
+    return any(node.op_type.startswith("DynamicQuantize") for node in graph.all_nodes())
+
+
+def one_at_a_time(model: ir.Model, batch: int) -> ir.Model:
+    """A model that loops over the pictures. `model` runs on `batch` copies of each, and its first answer counts."""
+    body = model.graph.clone()
+    inner_image, answers = body.inputs.pop(), body.outputs.pop()
+    image = ir.val(inner_image.name, inner_image.dtype, inner_image.shape)
+    graph = ir.Graph([image], [], nodes=[], opset_imports=dict(model.opset_imports), name="one at a time")
+
+    # Before opset 11 a loop must carry a value from turn to turn, so it carries a second True.
+    turn, flags = ir.val("turn", ir.DataType.INT64, []), [ir.val(name, ir.DataType.BOOL, []) for name in ("on", "idle")]
+    body.inputs.extend([turn, *flags])
+    for flag in flags:
+        body.outputs.append(same := add_node(body, "Identity", flag))
+        same.type, same.shape = flag.type, flag.shape
+    rows = add_node(body, "Concat", *[add_node(body, "Reshape", turn, [1])] * batch, axis=0)
+    inner_image.replace_all_uses_with(add_node(body, "Gather", image, rows))
+    body.outputs.append(answer := add_node(body, "Gather", answers, np.int64(0)))
+    assert answers.shape is not None
+    answer.type, answer.shape = answers.type, ir.Shape(answers.shape[1:])
+
+    count = add_node(graph, "Gather", add_node(graph, "Shape", image), np.int64(0))
+    true = add_constant(graph, "true", np.True_)
+    output = ir.node("Loop", [count, true, true], {"body": body}, num_outputs=2, graph=graph).outputs[1]
+    output.name, output.type, output.shape = answers.name, answers.type, answers.shape
+    answers.name, answers.shape = "answers", None
+    graph.outputs.append(output)
+    return tidy(ir.Model(graph, ir_version=model.ir_version, metadata_props=dict(model.metadata_props)))

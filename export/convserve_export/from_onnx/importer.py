@@ -1,0 +1,188 @@
+"""Wrapping a foreign graph in convserve's input, output and card. Its own nodes and weights stay as they are."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from convserve.errors import ModelError
+from convserve.imaging.decode import Pixels
+from convserve.model.card import INPUT_NAME, METADATA_KEY, OUTPUT_NAME, ModelCard, Stage
+from convserve.model.labels import Labels, parse_labels
+from convserve.report import layer_report
+from convserve.report.graph import read_model
+from convserve.runtime.session import one_line, open_session
+from convserve_export.from_onnx.batching import free_reshapes, mixes_pictures, one_at_a_time
+from convserve_export.from_onnx.input_adapter import Entrance, Layout
+from convserve_export.from_onnx.output_adapter import Ending
+from convserve_export.graph_edits import editable, tidy
+from convserve_export.probabilities import as_probabilities
+from convserve_export.spec import Facts
+from convserve_export.verify import TOLERANCE, Reference, probe_images, write_checked
+
+_OLDEST_OPSET = 7  # that onnxruntime runs
+_MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the card
+
+
+@dataclass
+class Adopted:
+    card: ModelCard
+    difference: float  # the largest, from the source in onnxruntime, in any log probability
+    notes: list[str]
+
+
+def adopt(source: Path, out: Path, given: Facts, layout: Layout | None = None, output: str | None = None) -> Adopted:
+    """Write the ONNX classifier `source` as the model file `out`, if that gives the same answers."""
+    proto = _read(source)
+    with _blaming(source):
+        model = editable(proto)
+        entrance = Entrance.of(model.graph, layout)
+    card, entrance = _describe(source, model, entrance, given)
+    pixels = probe_images(card.resize.shape)
+    with _blaming(source):
+        runs = _run_source(proto, entrance, pixels)
+        ending = Ending.of(model.graph, runs, entrance.batch or 1, len(card.labels), output)
+
+    # The plainest form that passes wins. Rounding to 8 bits can leave many classes' probabilities far short of 1.
+    failure = None
+    for unround in (False, True) if ending.rounded else (False,):
+        wrapped, reference = (
+            _wrap(model, entrance, ending, card, unround),
+            _reference(pixels, entrance, ending, unround),
+        )
+        notes = ["Its softmax is no longer rounded to 8 bits, as the result did not sum to 1."] * unround
+        for candidate, its_card, more in _for_any_batch(wrapped, card, entrance.batch, source.name):
+            try:
+                return Adopted(its_card, write_checked(ir.to_proto(candidate), its_card, reference, out), notes + more)
+            except ModelError as error:
+                failure = error
+    assert failure is not None
+    raise failure
+
+
+def _read(source: Path) -> onnx.ModelProto:
+    """The model with all its weights, at an opset that onnxruntime runs."""
+    proto = read_model(source)
+    try:
+        onnx.load_external_data_for_model(proto, str(source.parent))
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise ModelError(
+            f"{source} keeps its weights in another file, which cannot be read: {one_line(error)}"
+        ) from None
+    if sum(weight.ByteSize() for weight in proto.graph.initializer) > _MOST_BYTES:
+        raise ModelError(f"{source} has over 2 GB of weights, which is more than one ONNX file can hold")
+    for node in proto.graph.node:
+        node.name = node.name or next(iter(node.output), "")  # as the layer report calls it
+    opset = max((each.version for each in proto.opset_import if each.domain in ("", "ai.onnx")), default=0)
+    try:
+        return proto if opset >= _OLDEST_OPSET else onnx.version_converter.convert_version(proto, _OLDEST_OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise ModelError(f"{source} has opset {opset}, and cannot be brought up to 7: {one_line(error)}") from None
+
+
+def _describe(source: Path, model: ir.Model, entrance: Entrance, given: Facts) -> tuple[ModelCard, Entrance]:
+    """The card, and the entrance with its normalisation, from the options and from what the file says of itself."""
+    fixed, metadata = entrance.fixed, model.metadata_props
+    if fixed.size and given.size not in (None, fixed.size):
+        raise ModelError(f"{source} only takes {fixed.size[0]}x{fixed.size[1]} pixels; leave out --size")
+    if fixed.channels and given.channels not in (None, fixed.channels):
+        raise ModelError(f"{source} takes colour pictures; leave out --grey")
+    old = ModelCard.from_metadata(metadata, source) if METADATA_KEY in metadata else None
+    published = replace(Facts.of(old.resize), labels=Labels(old.labels, old.class_ids)) if old else fixed
+    if "names" in metadata and not old:  # as Ultralytics writes them
+        with contextlib.suppress(ValueError):
+            published = replace(published, labels=parse_labels(metadata["names"]))
+    if entrance.dtype.is_integer():
+        published = replace(published, mean=[0], std=[1])
+
+    facts = given.over(published)
+    producer = f"{model.producer_name or ''} {model.producer_version or ''}".strip() or None
+    provenance = {"source": source.name, "producer": producer, "exported_with": f"convserve {version('convserve')}"}
+    card, mean, std = facts.settle(str(source), dict(provenance))
+    if old:  # a model file that gets other labels, another resize rule, or its weights back inside
+        kept = {"accuracy": old.accuracy if (card.resize, given.bgr) == (old.resize, None) else None}
+        card = old.model_copy(update={"labels": card.labels, "class_ids": card.class_ids, "resize": card.resize} | kept)
+    with _blaming(source):
+        return card, entrance.normalising(mean, std, bool(facts.bgr))
+
+
+def _run_source(proto: onnx.ModelProto, entrance: Entrance, pixels: Pixels) -> list[list[Any]]:
+    """Every output for each picture, from the graph as it came. A fixed batch is filled with copies."""
+    batch = entrance.batch or 1
+    if not entrance.fixed.size:  # a layer that has no output at this size would crash onnxruntime
+        pinned = onnx.ModelProto()
+        pinned.CopyFrom(proto)
+        del pinned.graph.value_info[:]
+        declared = next(value for value in pinned.graph.input if value.name == entrance.name)
+        shape = entrance.shape(batch, *pixels.shape[1:])
+        declared.CopyFrom(onnx.helper.make_tensor_value_info(entrance.name, entrance.dtype, shape))
+        layer_report(pinned.SerializeToString())
+    session = open_session(proto.SerializeToString())
+    try:
+        return [session.run(None, {entrance.name: entrance.feed(np.array([one] * batch))}) for one in pixels]
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise ModelError(f"it fails to run: {one_line(error)}") from None
+
+
+def _reference(pixels: Pixels, entrance: Entrance, ending: Ending, unround: bool) -> Reference:
+    reference = Reference("its source", pixels, as_probabilities(ending.scores, ending.gives_probabilities))
+    if unround:
+        return replace(reference, floor=1)  # so the tolerance is absolute, and just over one step of 1/255
+    largest = float(np.abs(ending.scores).max())  # large logits are stored in large steps
+    if entrance.dtype == ir.DataType.FLOAT16 or ending.scores.dtype == np.float16:
+        # onnxruntime skips a rounding to float16 where it meets a cast back to float32.
+        return replace(reference, tolerance=10 * TOLERANCE + 2e-3 * largest, floor=1e-5)
+    return replace(reference, tolerance=TOLERANCE + 1e-5 * largest)
+
+
+def _wrap(model: ir.Model, entrance: Entrance, ending: Ending, card: ModelCard, unround: bool) -> ir.Model:
+    model = model.clone()
+    graph = model.graph
+    for value in ir.convenience.create_value_mapping(graph).values():
+        if value.name in (INPUT_NAME, OUTPUT_NAME):
+            value.name = f"source/{value.name}"
+    own_nodes, old_outputs = list(graph), list(graph.outputs)
+    image = ir.val(INPUT_NAME, ir.DataType.UINT8, ["N", *card.resize.shape])
+    graph.inputs.pop().replace_all_uses_with(entrance.build(graph, image))
+    graph.inputs.append(image)
+    graph.extend(own_nodes)  # moves them behind the new ones
+    probabilities = ending.build(graph, old_outputs[ending.position], unround)
+    graph.outputs[:] = [probabilities]
+    for value in old_outputs:
+        value.shape = value.type = None
+    probabilities.name, probabilities.dtype = OUTPUT_NAME, ir.DataType.FLOAT
+    probabilities.shape = ir.Shape(["N", len(card.labels)])
+    return tidy(model)
+
+
+def _for_any_batch(
+    model: ir.Model, card: ModelCard, batch: int | None, name: str
+) -> Iterator[tuple[ir.Model, ModelCard, list[str]]]:
+    """Forms of `model` that may take any number of pictures, with their cards and notes. The last is sure to."""
+    if not mixes_pictures(model.graph):
+        freed = model.clone()
+        free_reshapes(freed.graph, batch or 1)
+        yield tidy(freed), card, []
+    # The layer report cannot look into a loop, so the card carries that of the graph inside.
+    inside = model.clone()
+    inside.graph.inputs[0].shape = ir.Shape([batch or 1, *card.resize.shape])
+    inside.graph.outputs[0].shape = None
+    stage = Stage.model_validate(
+        {"name": name, "share": 1, "report": layer_report(ir.to_proto(inside).SerializeToString())}
+    )
+    note = "It runs the pictures of a batch one at a time, as its graph would otherwise fail or mix them."
+    yield one_at_a_time(model, batch or 1), card.model_copy(update={"stages": [stage]}), [note]
+
+
+@contextlib.contextmanager
+def _blaming(source: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ModelError, ir.passes.PassError, ir.serde.SerdeError) as error:
+        raise ModelError(f"cannot export {source}: {error}") from None

@@ -1,0 +1,1 @@
+"""A PyTorch network becomes a model file. Needs the `train` extra."""

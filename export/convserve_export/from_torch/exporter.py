@@ -1,0 +1,131 @@
+"""PyTorch to ONNX. Nothing is written until onnxruntime has given PyTorch's answers."""
+
+import ast
+import contextlib
+import copy
+import logging
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
+from pathlib import Path
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from convserve.errors import ModelError
+from convserve.imaging.decode import Pixels
+from convserve.model.card import INPUT_NAME, OUTPUT_NAME, ModelCard
+from convserve.runtime.session import one_line
+from convserve_export.from_torch.source import Normalise, Source
+from convserve_export.graph_edits import Floats
+from convserve_export.probabilities import are_probabilities, as_probabilities
+from convserve_export.verify import Reference, probe_images, write_checked
+
+
+class _Deployable(nn.Module):
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self.normalise = Normalise(source.mean, source.std)
+        self.network = copy.deepcopy(source.network).to("cpu", torch.float32, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        self.bgr = source.bgr
+        self.gives_probabilities = False
+
+    def scores(self, planes: Tensor) -> Tensor:
+        """[N, outputs]. Of several results the logits count, or else the first."""
+        # contiguous() adds nothing to the graph, but channels-last strides would be traced as extra Gathers.
+        result = self.network((planes[:, [2, 1, 0]] if self.bgr else planes).contiguous())
+        if isinstance(result, Mapping):
+            result = result["logits"] if "logits" in result else list(result.values())
+        scores: Tensor = result[0] if isinstance(result, tuple | list) else result
+        return scores if scores.ndim == 2 else scores.reshape(planes.shape[0], -1)
+
+    def forward(self, image: Tensor) -> Tensor:
+        scores = self.scores(self.normalise(image))
+        if scores.shape[1] == 1:
+            scores = torch.cat([1 - scores if self.gives_probabilities else 0 * scores, scores], dim=1)
+        return scores if self.gives_probabilities else scores.softmax(dim=1)
+
+
+def export(source: Source, out: Path) -> float:
+    """Write `source` as a model file, and return the largest difference from PyTorch in any log probability."""
+    module, pixels = _Deployable(source).eval(), probe_images(source.card.resize.shape)
+    scores, last_op = _probe(module, pixels)
+    module.gives_probabilities = are_probabilities(scores, last_op, len(source.card.labels))
+    provenance = {
+        **source.card.provenance,
+        "parameters": sum(parameter.numel() for parameter in source.network.parameters()),
+        "exported_with": f"convserve {version('convserve')}, torch {torch.__version__}",
+    }
+    card = source.card.model_copy(update={"provenance": provenance})
+    reference = Reference("PyTorch", pixels, as_probabilities(scores, module.gives_probabilities))
+    return write_checked(_trace(module, card), card, reference, out)
+
+
+def _probe(module: _Deployable, pixels: Pixels) -> tuple[Floats, str]:
+    """The network's scores for each picture alone, and the operator that made them, such as "Sigmoid"."""
+    planes = module.normalise(torch.from_numpy(pixels))
+    try:
+        with torch.no_grad():
+            scores = torch.cat([module.scores(one[None]) for one in planes]).numpy()
+        with torch.enable_grad():  # autograd remembers which operator made a tensor
+            made_by = (
+                module.scores(planes[:1].requires_grad_()).grad_fn if 0 <= scores.min() <= scores.max() <= 1 else None
+            )
+    except Exception as error:  # the network is someone else's code
+        size = "x".join(map(str, planes.shape[1:]))
+        raise ModelError(f"the network fails on a {size} picture ({one_line(error)}); see --size and --grey") from error
+    while made_by is not None and re.match("(Unsafe)?View|Reshape|Squeeze|Unsqueeze|Select|Clone", made_by.name()):
+        made_by = made_by.next_functions[0][0]
+    return scores, made_by.name().split("Backward")[0] if made_by else ""
+
+
+def _trace(module: nn.Module, card: ModelCard) -> onnx.ModelProto:
+    example = torch.zeros(2, *card.resize.shape, dtype=torch.uint8)  # a batch of 1 would be taken for a constant
+    try:
+        with _quiet_exporter():
+            program = torch.onnx.export(
+                module,
+                (example,),
+                input_names=[INPUT_NAME],
+                output_names=[OUTPUT_NAME],
+                dynamic_shapes=({0: torch.export.Dim("N")},),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        raise ModelError(f"PyTorch cannot export this network: {cause}") from error
+    assert program is not None
+    model: onnx.ModelProto = program.model_proto
+    _name_nodes_after_modules(model.graph)
+    return model
+
+
+def _name_nodes_after_modules(graph: onnx.GraphProto) -> None:
+    """Name each node as PyTorch does ("layer1.0.conv1"), and drop the exporter's notes, which hold local paths."""
+    taken: set[str] = set()
+    for node in graph.node:
+        notes = {entry.key: entry.value for entry in node.metadata_props}
+        scopes = ast.literal_eval(notes.get("pkg.torch.onnx.name_scopes", "[]"))
+        module = scopes[-2] if len(scopes) > 1 else ""
+        if node.op_type == "Conv" and node.input[1].endswith(".weight"):  # not after the batch norm folded into it
+            module = node.input[1].removesuffix(".weight")
+        module = module.removeprefix("network").lstrip(".")
+        candidates = (module, f"{module}/{node.op_type}".lstrip("/"), f"{module}/{node.name}")
+        node.name = next(name for name in candidates if name and name not in taken)
+        taken.add(node.name)
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        part.ClearField("metadata_props")
+        part.ClearField("doc_string")
+
+
+@contextlib.contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    """PyTorch's exporter warns about its own internals; the comparison afterwards is what counts."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

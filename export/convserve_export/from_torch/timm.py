@@ -1,0 +1,108 @@
+"""Pretrained timm models, with the preprocessing and labels that they were published with."""
+
+from dataclasses import replace
+from typing import Any
+
+import timm
+from pydantic import ValidationError
+from timm.data import ImageNetInfo, infer_imagenet_subset  # type: ignore[attr-defined]
+from torch import nn
+
+from convserve.errors import ModelError
+from convserve.model.card import ResizeRule, explain
+from convserve.model.labels import Labels
+from convserve_export.from_torch.source import Source
+from convserve_export.from_torch.weights import Weights
+from convserve_export.spec import Facts
+
+_RESIZE_MODES = {"center": "crop", "squash": "stretch"}
+
+
+def load_timm(name: str, given: Facts = Facts(), weights: Weights | None = None) -> Source:  # noqa: B008 - frozen
+    """`name` is as timm or the Hugging Face hub spells it: `resnet18`, `timm/resnet18.a1_in1k`, `owner/model`.
+
+    With `weights` only the architecture and its picture size are timm's; labels and normalisation must be `given`.
+    """
+    if weights:
+        classes = {"num_classes": len(given.labels.names)} if given.labels else {}
+        network = _create(name, pretrained=False, in_chans=given.channels or 3, **classes)
+    else:
+        network = create_pretrained(name)
+    config = published_config(network)
+    published = Facts.of(resize_rule(name, config))
+    provenance = {"source": config.get("hf_hub_id") or name, "license": config.get("license")}
+    if weights:
+        return weights.load_into(Source.of(network, given.over(published), name, {"source": config["architecture"]}))
+    published = replace(published, labels=_classes(network), mean=list(config["mean"]), std=list(config["std"]))
+    return Source.of(network, given.over(published), name, provenance)
+
+
+def imagenet_labels(subset: str = "imagenet-1k") -> Labels:
+    imagenet = ImageNetInfo(subset)
+    ids = imagenet.label_names()  # type: ignore[no-untyped-call]
+    return Labels([imagenet.label_name_to_description(key).split(",")[0] for key in ids], ids)
+
+
+def with_imagenet_ids(names: list[str]) -> Labels:
+    """`names`, with WordNet ids if they are ImageNet's classes, so that `eval` can read folders named by id."""
+    imagenet = imagenet_labels()
+    same = sum(
+        ours.lower() == theirs.split(",")[0].lower() for ours, theirs in zip(imagenet.names, names, strict=False)
+    )
+    return Labels(names, imagenet.ids if len(names) == len(imagenet.names) and same >= 0.99 * len(names) else None)
+
+
+def timm_name(name: str) -> str:
+    """The name as `timm.create_model` takes it."""
+    spelled = name.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
+    if spelled.startswith("local-dir:") or timm.is_model(spelled):
+        return spelled
+    if "/" in spelled:
+        return f"hf-hub:{spelled}"
+    raise ModelError(f"{name} is neither a folder nor a timm model; a timm name looks like timm/resnet18.a1_in1k")
+
+
+def create_pretrained(name: str, **options: Any) -> nn.Module:
+    """The network with its published weights, which are downloaded on first use."""
+    return _create(name, pretrained=True, **options)
+
+
+def _create(name: str, **options: Any) -> nn.Module:
+    spelled = timm_name(name)
+    try:
+        network: nn.Module = timm.create_model(spelled, **options)
+    except Exception as error:  # the hub client, safetensors and timm each raise their own
+        raise ModelError(f"cannot load {name}: {' '.join(str(error).split())}") from error
+    return network.eval()
+
+
+def published_config(network: nn.Module) -> dict[str, Any]:
+    config: dict[str, Any] = network.pretrained_cfg  # type: ignore[assignment]
+    return config
+
+
+def resize_rule(name: str, config: dict[str, Any]) -> ResizeRule:
+    """The rule of timm's own evaluation transform."""
+    channels, height, width = config["input_size"]
+    try:
+        return ResizeRule(
+            height=height,
+            width=width,
+            channels=channels,
+            mode=_RESIZE_MODES.get(config["crop_mode"], config["crop_mode"]),
+            crop_fraction=config["crop_pct"],
+            filter=config["interpolation"],
+        )
+    except ValidationError as error:
+        raise ModelError(f"convserve cannot reproduce the preprocessing of {name}: {explain(error)}") from None
+
+
+def _classes(network: nn.Module) -> Labels | None:
+    config = published_config(network)
+    if names := config.get("label_names"):
+        ids = [str(names[key]) for key in sorted(names, key=int)] if isinstance(names, dict) else list(map(str, names))
+        described = config.get("label_descriptions")
+        return Labels([described.get(key, key) for key in ids], ids) if isinstance(described, dict) else Labels(ids)
+    # timm infers ImageNet from the number of classes alone. That holds for its own models, not for other people's.
+    subset = infer_imagenet_subset(network)
+    return imagenet_labels(subset) if subset and config.get("source") not in ("hf-hub", "local-dir") else None

@@ -1,0 +1,1 @@
+"""Graph rewrites, each of which gives a new model and leaves its input as it was."""

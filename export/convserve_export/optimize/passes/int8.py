@@ -1,0 +1,105 @@
+"""Static int8 in QDQ form: uint8 activations with one step a tensor, and weights with one step an output channel."""
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from convserve.imaging.decode import Pixels
+from convserve_export.graph_edits import add_constant, add_node, name_of, only_reader, tidy
+from convserve_export.optimize.passes.calibration import Grid, observe
+from convserve_export.optimize.passes.rounding import round_layer
+from convserve_export.optimize.passes.weight_layers import Layer, Projection, layers_and_projections
+
+# How much worse an error from clipping is than one from rounding. Some networks shrug off the loss of their rare,
+# large activations, and others depend on them, so the caller measures each.
+CLIP_COSTS = (8, 128, 4096)
+# onnxruntime quantises a float layer that it finds between DequantizeLinear and QuantizeLinear, even through a change
+# of shape, and its weights can saturate. These nodes therefore get the same values by plain arithmetic.
+_KEPT_FROM_QDQ = (
+    *("Conv", "ConvTranspose", "Gemm", "MatMul"),
+    *("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice"),
+)
+
+
+class Quantiser:
+    """Calibrates a float model once, and then builds int8 models with any of its layers left in float."""
+
+    def __init__(self, model: ir.Model, pixels: Pixels) -> None:
+        self._model = model
+        layers = quantisable(model)
+        self.layers = [layer.name for layer in layers]
+        sources = _integer_tensors(model, layers)
+        ranges, moments = observe(model, pixels, {name_of(source) for source in sources.values()}, layers)
+
+        def grid(source: ir.Value, clip_cost: int) -> Grid:
+            return (np.float32(1), np.uint8(0)) if _pixels_under(source) else ranges[name_of(source)].grid(clip_cost)
+
+        self._grids = {
+            cost: {name_of(tensor): grid(source, cost) for tensor, source in sources.items()} for cost in CLIP_COSTS
+        }
+        self._rounded = {}
+        for layer in layers:
+            finest = min(float(grids[name_of(layer.input)][0]) for grids in self._grids.values())
+            self._rounded[layer.name] = round_layer(layer, moments.pop(layer.name), finest)
+
+    def build(self, clip_cost: int = CLIP_COSTS[-1], in_float: Collection[str] = ()) -> ir.Model:
+        model = self._model.clone()
+        graph, grids = model.graph, self._grids[clip_cost]
+        layers = [layer for layer in quantisable(model) if layer.name not in in_float]
+        for layer in layers:
+            rounded = self._rounded[layer.name]
+            zeros = np.zeros(len(rounded.steps), np.int8)
+            if isinstance(layer, Projection):
+                weight = add_node(graph, "DequantizeLinear", rounded.weight.T, rounded.steps, zeros, axis=1)
+                layer.connect(weight, add_constant(graph, f"{layer.name}.bias", rounded.bias.astype(np.float32)))
+                continue
+            bias_steps = rounded.steps * grids[name_of(layer.input)][0]
+            bias = np.rint(rounded.bias / bias_steps).astype(np.int32)
+            layer.connect(
+                add_node(graph, "DequantizeLinear", rounded.weight, rounded.steps, zeros, axis=0),
+                add_node(graph, "DequantizeLinear", bias, bias_steps, axis=0),
+            )
+        integer_nodes = {layer.node for layer in layers}
+        for tensor in _integer_tensors(model, layers):
+            step, zero = grids[name_of(tensor)]
+            uses = tensor.uses()
+            whole = _pixels_under(tensor) or add_node(graph, "QuantizeLinear", tensor, step, zero)
+            restored = add_node(graph, "DequantizeLinear", whole, step, zero)
+            floats = add_node(graph, "Cast", whole, to=ir.DataType.FLOAT)
+            floats = add_node(graph, "Mul", add_node(graph, "Sub", floats, np.float32(zero)) if zero else floats, step)
+            for node, index in uses:
+                stays_float = node.op_type in _KEPT_FROM_QDQ and node not in integer_nodes
+                node.replace_input_with(index, floats if stays_float else restored)
+        return tidy(model)
+
+
+def quantisable(model: ir.Model) -> list[Layer]:
+    """Every layer but the one that gives the logits, which costs little and whose errors nothing averages out."""
+    return layers_and_projections(model)[:-1]
+
+
+def _integer_tensors(model: ir.Model, layers: list[Layer]) -> dict[ir.Value, ir.Value]:
+    """The tensors that become uint8, each with the tensor whose range it takes."""
+    tensors = {layer.input: layer.input for layer in layers}
+    # What follows a projection, such as attention or GELU, needs floats anyway.
+    outputs = [_activated(layer.node) for layer in layers if not isinstance(layer, Projection)]
+    tensors |= {output: output for output in outputs}
+    for node in model.graph:
+        if node.op_type == "MaxPool" and (source := node.inputs[0]) in tensors:
+            tensors[node.outputs[0]] = tensors[source]
+        elif node.op_type in ("Add", "Concat") and all(value in tensors for value in node.inputs):
+            tensors[_activated(node)] = _activated(node)
+    return tensors
+
+
+def _activated(node: ir.Node) -> ir.Value:
+    """The node's output after a ReLU or Clip, which the uint8 range then does for nothing."""
+    return (only_reader(node.outputs[0], "Relu", "Clip") or node).outputs[0]
+
+
+def _pixels_under(tensor: ir.Value) -> ir.Value | None:
+    """The uint8 tensor that `tensor` is a cast of, if any."""
+    node = tensor.producer()
+    source = node.inputs[0] if node is not None and node.op_type == "Cast" else None
+    return source if source is not None and source.dtype == ir.DataType.UINT8 else None

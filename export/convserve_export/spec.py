@@ -1,0 +1,106 @@
+"""What must be known about a network besides its weights: its classes, and the pixels that it expects."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from pydantic import JsonValue, ValidationError
+
+from convserve.errors import ModelError
+from convserve.model.card import ModelCard, ResizeRule, explain
+from convserve.model.labels import Labels
+
+_LARGEST_SIDE = 4096
+
+
+@dataclass(frozen=True)
+class Facts:
+    """As a source publishes them, or as the user gives them. None is not known."""
+
+    labels: Labels | None = None
+    size: tuple[int, int] | None = None  # height and width
+    channels: Literal[1, 3] | None = None
+    resize: Literal["crop", "stretch"] | None = None
+    crop_fraction: float | None = None
+    filter: Literal["bilinear", "bicubic", "lanczos"] | None = None
+    mean: list[float] | None = None  # red, green and blue, or one for all; on a 0 to 1 scale
+    std: list[float] | None = None
+    bgr: bool | None = None
+
+    @classmethod
+    def of(cls, rule: ResizeRule) -> Self:
+        return cls(None, (rule.height, rule.width), rule.channels, rule.mode, rule.crop_fraction, rule.filter)
+
+    def over(self, published: Self) -> Self:
+        """These facts, with their gaps filled from `published`."""
+        if self.resize not in (None, published.resize):  # the fraction belonged to the other mode
+            published = replace(published, crop_fraction=None)
+        return replace(published, **{key: value for key, value in vars(self).items() if value is not None})
+
+    def settle(self, name: str, provenance: dict[str, JsonValue]) -> tuple[ModelCard, list[float], list[float]]:
+        """The card, and a mean and a deviation for each channel. Labels, size and normalisation are never guessed."""
+        if not (self.labels and self.size and self.mean and self.std):
+            raise ModelError(self._missing(name))
+        try:
+            rule = ResizeRule(
+                height=self.size[0],
+                width=self.size[1],
+                channels=self.channels or 3,
+                mode=self.resize or "crop",
+                crop_fraction=1 if self.crop_fraction is None else self.crop_fraction,
+                filter=self.filter or "bilinear",
+            )
+        except ValidationError as error:
+            raise ModelError(f"the resize rule is not valid: {explain(error)}") from None
+        if rule.channels == 1 and (self.bgr or len(set(self.mean)) > 1 or len(set(self.std)) > 1):
+            raise ModelError(f"{name} takes grey pictures; give one number each for --mean and --std, and no --bgr")
+        card = ModelCard(labels=self.labels.names, class_ids=self.labels.ids, resize=rule, provenance=provenance)
+        return card, (self.mean * 3)[: rule.channels], (self.std * 3)[: rule.channels]
+
+    def _missing(self, name: str) -> str:
+        normalised = self.mean and self.std
+        gaps = {
+            "what its classes are called": None if self.labels else "--labels FILE",
+            "what size of picture it takes": None if self.size else "--size PIXELS",
+            "how its pixels are normalised": None if normalised else "--mean R,G,B --std R,G,B",
+        }
+        missing = {gap: option for gap, option in gaps.items() if option}
+        message = f"{name} does not say {' or '.join(missing)}; add {' '.join(missing.values())}"
+        if not normalised:
+            message += (
+                ". Pixels from 0 to 1 are --mean 0 --std 1; from -1 to 1, --mean 0.5 --std 0.5; from 0 to 255, "
+                "--mean 0 --std 1/255; ImageNet's are --mean 0.485,0.456,0.406 --std 0.229,0.224,0.225"
+            )
+        return message
+
+
+def crop_fraction(kept: int, scaled: int) -> float:
+    """Rounded down, so that the resize rule's `kept / fraction` comes to `scaled`, and not to a hair less."""
+    fraction = 10_000 * kept // scaled / 10_000
+    return fraction if kept / fraction >= scaled else fraction - 1e-5
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    """ "224", or height and width as in "240x320"."""
+    match = re.fullmatch(r"\s*(\d{1,9})(?:\s*[x,*\u00d7]\s*(\d{1,9}))?\s*", text.lower())
+    size = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not all(0 < side <= _LARGEST_SIDE for side in size):
+        raise ModelError(f"--size is {text!r}; give 224, or height and width as in 240x320, up to {_LARGEST_SIDE}")
+    return size
+
+
+def parse_channel_values(option: Literal["--mean", "--std"], text: str) -> list[float]:
+    """One or three numbers on a 0 to 1 scale, each of which may be a fraction: "0.5", "[104/255, 117/255, 0.48]"."""
+    try:
+        parts = [part.partition("/") for part in re.split(r"\s*[,;]\s*|\s+", text.strip("[]() ,"))]
+        values = [float(above) / float(below if slash else 1) for above, slash, below in parts]
+    except (ValueError, ZeroDivisionError):
+        values = []
+    if len(values) not in (1, 3):
+        raise ModelError(f"{option} is {text!r}; give one number, or three as in 0.485,0.456,0.406")
+    for value in values:
+        if option == "--std" and not value > 0:
+            raise ModelError(f"--std has {value:g}, but pixels are divided by it; it must be above 0")
+        if not abs(value) <= 2:
+            raise ModelError(f"{option} has {value:g}, but is on a 0 to 1 scale; for grey levels write {value:g}/255")
+    return values

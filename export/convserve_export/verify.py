@@ -1,0 +1,66 @@
+"""A model file is written only once it has given its source's answers, alone and in batches."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from convserve.errors import ModelError
+from convserve.files import replacing
+from convserve.imaging.decode import Pixels
+from convserve.model.card import ModelCard
+from convserve.model.file import save_model
+from convserve.runtime.classifier import Classifier
+
+CHECKED_BATCH_SIZES = (1, 3, 8)  # none is the size that is traced
+# On log probabilities, as a confident model hides a wrong logit behind probabilities of 0 and 1.
+# Float32 rounding alone gives about 1e-5.
+TOLERANCE = 5e-3
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The source's probabilities for `pixels`, taken one picture at a time, so that batch-mates cannot matter."""
+
+    name: str
+    pixels: Pixels
+    probabilities: NDArray[np.float64]
+    tolerance: float = TOLERANCE
+    floor: float = 1e-30  # added before the logarithm: the source cannot tell smaller probabilities apart
+
+
+def write_checked(model: onnx.ModelProto, card: ModelCard, reference: Reference, out: Path) -> float:
+    """Write the model file, and return its largest difference from `reference` in any log probability."""
+    with replacing(out) as draft:
+        save_model(model, card, draft)
+        try:
+            exported = Classifier(draft, "cpu")
+            return max(_difference(exported, reference, size) for size in CHECKED_BATCH_SIZES)
+        except ModelError as error:
+            cause = str(error).replace(str(draft), draft.name).replace(draft.name, "the ONNX model")
+            raise ModelError(f"{out} was not written: {cause}") from None
+
+
+def probe_images(shape: tuple[int, int, int]) -> Pixels:
+    """Distinct pictures with detail at several scales: plain noise looks all alike to a deep network."""
+    height, width, channels = shape
+    random, count = np.random.default_rng(0), max(CHECKED_BATCH_SIZES)
+    images = np.zeros((count, *shape))
+    for cells in (2, 8, 32, max(height, width)):
+        grid = random.random((count, cells, cells, channels))
+        images += grid[:, np.arange(height) * cells // height][:, :, np.arange(width) * cells // width]
+    contrast = np.linspace(60, 130, count).reshape(-1, 1, 1, 1)  # unequal, or statistics of a batch would not show
+    return np.asarray(np.clip(128 + contrast * (images - 2), 0, 255), np.uint8)
+
+
+def _difference(exported: Classifier, reference: Reference, size: int) -> float:
+    found, expected = exported.run(reference.pixels[-size:]), reference.probabilities[-size:]
+    difference = float(np.abs(np.log(found + reference.floor) - np.log(expected + reference.floor)).max())
+    if not difference <= reference.tolerance:
+        raise ModelError(
+            f"at batch size {size}, ONNX and {reference.name} differ by {difference:.3g} in a log probability; "
+            f"the limit is {reference.tolerance:.3g}"
+        )
+    return difference

@@ -1,0 +1,1 @@
+"""HTTP: middleware, uploads, responses, and the routes beside prediction."""

@@ -1,0 +1,86 @@
+"""The routes that look inside a model: its layer report, heat maps, filters and feature maps."""
+
+import asyncio
+from typing import Annotated, Any
+
+from fastapi import Depends, FastAPI, Query, Request
+
+from convserve.errors import ConvserveError
+from convserve.report import LayerReport
+from convserve_service.api import explanations
+from convserve_service.api.schemas import errors, upload_body
+from convserve_service.errors import RequestError
+from convserve_service.models.served_model import Model
+from convserve_service.protocols.native import DEFAULT_TOP_K
+from convserve_service.scheduling.admission import admit
+from convserve_service.scheduling.lane import View
+from convserve_service.service import Service
+
+InputSize = Annotated[
+    str | None, Query(alias="input", max_length=40, description="Answer for another input size, such as 3x64x64.")
+]
+Version = Annotated[str | None, Query(description="Default: the highest.")]
+
+
+def add_view_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
+    store, turns = service.store, service.turns
+    options = {"tags": ["inside"], **options}
+    with_upload = {
+        "responses": errors(400, 404, 408, 409, 413, 415, 500, 503),
+        "openapi_extra": {"requestBody": upload_body(many=False)},
+        **options,
+    }
+
+    async def named(name: str, version: Version = None) -> Model:
+        return store.get(name, version)
+
+    async def of_upload(model: Model, request: Request, view: View) -> Any:
+        (outcome,) = await admit(service, model, request.scope, request.receive, top_k=1, view=view)
+        if isinstance(outcome, ConvserveError):
+            raise outcome
+        return outcome
+
+    @app.get("/models/{name}/report", responses=errors(400, 404, 409, 500, 503), **options)
+    async def layer_report(model: Annotated[Model, Depends(named)], size: InputSize = None) -> LayerReport:
+        """Each layer's shape, parameters, MACs and FLOPs, for one image."""
+        if size is None and model.known_report:
+            return model.known_report
+        async with turns.take():
+            return await asyncio.to_thread(model.layer_report, size)
+
+    @app.get("/report", responses=errors(400, 404, 409, 500, 503), **options)
+    async def default_layer_report(size: InputSize = None) -> LayerReport:
+        """The layer report of the default model."""
+        return await layer_report(store.get(None), size)
+
+    @app.post("/models/{name}/explain", response_model=explanations.Explanation, **with_upload)
+    async def explain(
+        model: Annotated[Model, Depends(named)],
+        request: Request,
+        index: Annotated[int | None, Query(ge=0, description="The class to explain. Default: the top one.")] = None,
+        top_k: Annotated[int, Query(ge=1)] = DEFAULT_TOP_K,
+    ) -> Any:
+        """Classify one image, and show which parts of it speak for a class."""
+        if index is not None and index >= (classes := len(model.classifier.card.labels)):
+            raise RequestError("bad_request", f"index is {index}; this model's classes are 0 to {classes - 1}")
+        return await of_upload(model, request, lambda pixels: explanations.explanation(model, pixels, index, top_k))
+
+    @app.post("/models/{name}/features", response_model=explanations.FeatureMaps, **with_upload)
+    async def feature_maps(
+        model: Annotated[Model, Depends(named)],
+        request: Request,
+        layer: Annotated[str, Query(description="A layer's name in the report.")],
+        first: Annotated[int, Query(ge=0, description="The first map to give.")] = 0,
+        count: Annotated[int, Query(ge=1, le=256)] = 64,
+    ) -> Any:
+        """What a layer makes of one image."""
+        return await of_upload(
+            model, request, lambda pixels: explanations.feature_maps(model, pixels, layer, first, count)
+        )
+
+    @app.get("/models/{name}/filters", responses=errors(404, 409, 500, 503), **options)
+    async def filters(model: Annotated[Model, Depends(named)]) -> explanations.Filters:
+        """The filters of the first convolution, as pictures."""
+        model.queue.check_room()
+        async with turns.take():
+            return await asyncio.to_thread(explanations.filters, model)

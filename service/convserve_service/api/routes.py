@@ -1,0 +1,76 @@
+"""The routes beside prediction: model cards, probes, metrics and the page."""
+
+from typing import Any
+
+from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from convserve_service.api.schemas import ModelDescription, ModelList, Status, errors
+from convserve_service.api.web_page import SAMPLES, page_response
+from convserve_service.errors import RequestError
+from convserve_service.models.served_model import Model
+from convserve_service.models.store import Store
+from convserve_service.service import Service
+
+# Every handler is async: a plain def would wait for a shared thread pool, and probes must never wait.
+
+
+def add_model_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
+    store = service.store
+    options = {"tags": ["models"], **options}
+
+    @app.get("/models", **options)
+    async def list_models() -> ModelList:
+        """Every model's card."""
+        highest = [_describe(store, models[0]) for models in store.versions.values()]
+        return ModelList(default=store.default_name, models=highest)
+
+    @app.get("/models/{name}", responses=errors(404), **options)
+    async def model_card(name: str, version: str | None = None) -> ModelDescription:
+        """Labels, preprocessing, provenance and measured accuracy."""
+        return _describe(store, store.get(name, version))
+
+
+def add_operations_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return page_response()
+
+    @app.get("/samples/{file}", include_in_schema=False)
+    async def sample(file: str) -> Response:
+        if file not in SAMPLES:
+            raise RequestError("not_found", f"the samples are: {', '.join(sorted(SAMPLES))}")
+        return Response(SAMPLES[file].read_bytes(), media_type="image/jpeg")
+
+    text = {200: {"content": {"text/plain": {"schema": {"type": "string"}}}}}
+    options = {"responses": text, **({} if service.settings.public_metrics else options)}
+
+    @app.get("/metrics", response_class=Response, tags=["operations"], **options)
+    async def metrics() -> Response:
+        """Metrics in Prometheus' text format."""
+        return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+def add_probes(app: FastAPI, service: Service) -> None:
+    @app.get("/healthz", responses=errors(503), tags=["operations"])
+    async def liveness() -> Status:
+        """Fails if only a restart will help."""
+        service.check_live()
+        return Status()
+
+    @app.get("/readyz", responses=errors(503), tags=["operations"])
+    async def readiness() -> Status:
+        """Succeeds from the end of warm-up until shutdown begins."""
+        service.check_ready()
+        return Status()
+
+    @app.get("/ping", responses=errors(503), tags=["torchserve"])
+    async def ping() -> dict[str, str]:
+        """Readiness, as TorchServe words it."""
+        service.check_ready()
+        return {"status": "Healthy"}
+
+
+def _describe(store: Store, model: Model) -> ModelDescription:
+    served = {"version": model.version, "versions": store.versions_of(model), "device": model.classifier.device}
+    return ModelDescription.model_validate({**dict(model.classifier.card), "name": model.name, **served})

@@ -1,0 +1,73 @@
+"""The shapes of the answers."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from convserve.model.card import ModelCard
+from convserve.runtime.classifier import Prediction
+from convserve.runtime.devices import Device
+from convserve_service.errors import STATUSES
+
+
+class Error(BaseModel):
+    error: str = Field(description="What is wrong, and what to do about it.")
+    code: str = Field(description="The kind of error, for programs.")
+
+
+class Ranking(BaseModel):
+    predictions: list[Prediction] = Field(description="Best first.")
+
+
+class FromModel(BaseModel):
+    model: str
+    version: str
+
+
+class Answer(Ranking, FromModel):
+    pass
+
+
+class BatchAnswer(FromModel):
+    results: list[Ranking | Error] = Field(description="One for each image, in the order sent.")
+
+
+class ModelDescription(ModelCard):
+    name: str
+    version: str
+    versions: list[str] = Field(description="All that are served, lowest first.")
+    device: Device
+
+
+class ModelList(BaseModel):
+    default: str = Field(description="The model behind /predict and /report.")
+    models: list[ModelDescription] = Field(description="The highest version of each.")
+
+
+class Status(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """The `responses` of a route that can fail with these statuses."""
+    return {
+        status: {"model": Error, "description": ", ".join(code for code in STATUSES if STATUSES[code] == status)}
+        for status in statuses
+    }
+
+
+def upload_body(many: bool) -> dict[str, Any]:
+    """The `requestBody` of a route that takes images."""
+    file = {"type": "string", "format": "binary"}
+    key = "images" if many else "image"
+
+    def holding(image: dict[str, str]) -> dict[str, Any]:
+        value = {"type": "array", "items": image, "minItems": 1} if many else image
+        return {"schema": {"type": "object", "properties": {key: value}, "required": [key]}}
+
+    content = {
+        "multipart/form-data": holding(file),
+        "application/json": holding({"type": "string", "contentEncoding": "base64"}),
+        "application/octet-stream": {"schema": file},
+    }
+    return {"required": True, "content": content}

@@ -1,0 +1,30 @@
+"""The web page. Its styles and scripts are folded in, so that it is whole even in a 401, where it asks for the key."""
+
+import base64
+import functools
+import hashlib
+from pathlib import Path
+
+from starlette.responses import HTMLResponse
+
+FOLDER = Path(__file__).parents[1] / "web"
+SCRIPTS = ("common.js", "classify.js", "network.js", "diagram.js", "layer.js", "traffic.js", "models.js")
+SAMPLES = {path.name: path for path in (FOLDER / "samples").glob("*.jpg")}
+
+
+def page_response(status: int = 200, headers: dict[str, str] | None = None) -> HTMLResponse:
+    html, policy = _assembled()
+    return HTMLResponse(html, status, {"Content-Security-Policy": policy, **(headers or {})})
+
+
+@functools.cache
+def _assembled() -> tuple[str, str]:
+    """The HTML, and a policy under which the browser runs no other script and contacts no other host."""
+    html, style, *scripts = ((FOLDER / name).read_text("utf-8") for name in ("index.html", "style.css", *SCRIPTS))
+    script = "\n".join(scripts)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = (
+        "default-src 'none'; connect-src 'self'; img-src data: blob:; style-src 'unsafe-inline'; "
+        f"script-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
+    )
+    return html.replace("/* style */", style).replace("/* script */", script), policy

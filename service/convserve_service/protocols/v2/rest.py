@@ -1,0 +1,134 @@
+"""v2 inference over REST: JSON, with or without binary tensors after it."""
+
+import asyncio
+import zlib
+from typing import Any, NamedTuple
+
+import orjson
+from starlette.types import Receive, Scope, Send
+
+from convserve.model.card import OUTPUT_NAME
+from convserve_service.api.responses import send_body
+from convserve_service.api.uploads import check_length, from_base64, read_body
+from convserve_service.errors import RequestError
+from convserve_service.protocols.v2 import messages
+from convserve_service.scheduling.admission import make_room
+from convserve_service.scheduling.memory_budget import Lease
+from convserve_service.service import Service
+from convserve_service.settings import Settings
+
+JSON_LENGTH = b"inference-header-content-length"
+# Parsing more would hold up every other request. It is 13 pictures of 224x224.
+MAX_JSON_VALUES = 2_000_000
+WORTH_COMPRESSING = 1024
+_WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
+_INFLATE_STEP = 1 << 22
+
+
+class _Request(NamedTuple):
+    tensor: messages.InputTensor
+    classes: int = 0
+    binary_output: bool = True
+    id: str | None = None
+
+
+async def infer(
+    service: Service, scope: Scope, receive: Receive, send: Send, name: str, version: str | None = None
+) -> None:
+    model, headers = service.store.get(name, version), dict(scope["headers"])
+    with make_room(service, model, int(headers.get(b"content-length", 0))) as lease:
+        body = await read_body(receive, service.settings, lease)
+        if (encoding := headers.get(b"content-encoding", b"identity").lower()) != b"identity":
+            body = await _inflate(body, encoding, service.settings, lease)
+        request = _parse(body, headers.get(JSON_LENGTH), service.settings)
+        del body  # the lease covers one copy
+        output = await messages.infer(service, model, request.tensor, request.classes, receive)
+
+    described: messages.Message = {"name": OUTPUT_NAME, "datatype": output.datatype, "shape": output.shape}
+    answer = {"model_name": model.name, "model_version": model.version, "outputs": [described]}
+    if request.id is not None:
+        answer["id"] = request.id
+    if request.binary_output:
+        tensor = output.binary()
+        described["parameters"] = {"binary_data_size": len(tensor)}
+        text = orjson.dumps(answer)
+        body = text + tensor
+        about = [(b"content-type", b"application/octet-stream"), (JSON_LENGTH, b"%d" % len(text))]
+    else:
+        described["data"] = output.values
+        body = orjson.dumps(answer, option=orjson.OPT_SERIALIZE_NUMPY)
+        about = [(b"content-type", b"application/json")]
+    if len(body) >= WORTH_COMPRESSING and (encoding := _accepted(headers.get(b"accept-encoding", b""))):
+        body = await asyncio.to_thread(zlib.compress, body, 1, _WINDOW_BITS[encoding])
+        about.append((b"content-encoding", encoding))
+    await send_body(send, body, about)
+
+
+def _parse(body: bytes, json_length: bytes | None, settings: Settings) -> _Request:
+    if json_length is not None and not (json_length.isdigit() and int(json_length[:20]) <= len(body)):
+        raise messages.bad(f"Inference-Header-Content-Length must be a number, at most the body's {len(body)} bytes")
+    split = len(body) if json_length is None else int(json_length[:20])
+    if json_length is not None and not split:  # the whole body is one encoded picture
+        return _Request(messages.InputTensor("image", "BYTES", [1], [body]))
+    if split > MAX_JSON_VALUES and body.count(b",", 0, split) + body.count(b"[", 0, split) > MAX_JSON_VALUES:
+        raise RequestError(
+            "body_too_large", f"the JSON has over {MAX_JSON_VALUES:,} values; send the tensor as binary data"
+        )
+    try:
+        message = orjson.loads(body[:split].removeprefix(b"\xef\xbb\xbf"))
+        inputs, outputs = message["inputs"], message.get("outputs") or ()
+        wishes = (outputs[0].get("parameters") or {}) if outputs else {}
+        classes = messages.check_request(
+            len(inputs), [output["name"] for output in outputs], wishes.get("classification", 0)
+        )
+        binary_output = wishes.get("binary_data", (message.get("parameters") or {}).get("binary_data_output"))
+        if not isinstance(identifier := message.get("id"), str | None):
+            raise messages.bad("the request's id must be a string")
+        return _Request(_tensor(inputs[0], body[split:], settings), classes, bool(binary_output), identifier)
+    except orjson.JSONDecodeError as error:
+        raise messages.bad(f"the body is not valid JSON: {error}") from None
+    except (LookupError, TypeError, AttributeError):
+        raise messages.bad(
+            'the body must be {"inputs": [{"name", "datatype", "shape", "data" or "parameters"}]}'
+        ) from None
+
+
+def _tensor(described: Any, binary: bytes, settings: Settings) -> messages.InputTensor:
+    name, datatype, shape = str(described["name"]), str(described["datatype"]), described["shape"]
+    if not isinstance(shape, list) or not all(type(size) is int for size in shape):
+        raise messages.bad("a shape must be a list of whole numbers")
+    if (size := (described.get("parameters") or {}).get("binary_data_size")) is not None:
+        if size != len(binary):
+            raise messages.bad(f"binary_data_size is {size!r:.20}, but {len(binary)} bytes follow the JSON")
+        return messages.InputTensor(name, datatype, shape, binary)
+    if not isinstance(values := described["data"], list):
+        raise messages.bad("a tensor's data must be a list")
+    if datatype == "BYTES" and len(values) <= settings.max_images:  # JSON has no bytes, so files come as base64
+        values = [from_base64(value[0] if isinstance(value, list) and len(value) == 1 else value) for value in values]
+        if error := next((value for value in values if isinstance(value, RequestError)), None):
+            raise error
+    return messages.InputTensor(name, datatype, shape, values)
+
+
+async def _inflate(body: bytes, encoding: bytes, settings: Settings, lease: Lease) -> bytes:
+    """In steps, so that the limit and the budget stop a body that inflates without end."""
+    if encoding not in _WINDOW_BITS:
+        raise messages.bad(f"the Content-Encoding is {encoding.decode('latin-1')!r:.20}; use gzip or deflate")
+    inflater, parts, length, rest = zlib.decompressobj(_WINDOW_BITS[encoding]), [], 0, body
+    try:
+        while not inflater.eof and (part := await asyncio.to_thread(inflater.decompress, rest, _INFLATE_STEP)):
+            parts.append(part)
+            length, rest = length + len(part), inflater.unconsumed_tail
+            check_length(length, settings)
+            lease.grow_to(length)
+    except zlib.error as error:
+        raise messages.bad(f"the body is not valid {encoding.decode()}: {error}") from None
+    if not inflater.eof:
+        raise messages.bad(f"the {encoding.decode()} body is truncated")
+    return b"".join(parts)
+
+
+def _accepted(header: bytes) -> bytes | None:
+    """Entries with a weight are passed over: one may be a refusal, and no compression is always right."""
+    offered = header.lower().replace(b" ", b"").split(b",")
+    return next((encoding for encoding in _WINDOW_BITS if encoding in offered), None)

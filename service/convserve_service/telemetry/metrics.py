@@ -1,0 +1,89 @@
+"""Prometheus metrics, summed over the worker processes. Nothing that a client sends can add a series."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+
+from prometheus_client import ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from convserve_service.errors import STATUSES
+from convserve_service.models.store import Store
+from convserve_service.telemetry.histogram import SECONDS, Histogram
+from convserve_service.telemetry.model_metrics import model_families
+from convserve_service.telemetry.shared_counters import Ledger
+
+OTHER = "other"  # the label for any path that is not a route, and any status that we do not send ourselves
+_STATUSES: tuple[int | str, ...] = (200, 307, *sorted(set(STATUSES.values())), OTHER)
+_CLASSIFIES = re.compile("predict|[iI]nfer")
+
+
+class RouteMetrics:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self.duration = Histogram(ledger, SECONDS)
+        self.status_cells = {status: ledger.counters(1) for status in _STATUSES}
+
+    def observe(self, status: int, seconds: float) -> None:
+        self._ledger.own[self.status_cells.get(status) or self.status_cells[OTHER]] += 1
+        self.duration.observe(seconds)
+
+
+class Metrics(Collector):
+    def __init__(self, ledger: Ledger, store: Store) -> None:
+        self._ledger, self._store = ledger, store
+        self.routes = {OTHER: RouteMetrics(ledger)}
+        self._gauges: list[tuple[str, str, Callable[[], float]]] = []
+
+    def add_route(self, template: str) -> None:
+        self.routes[template] = RouteMetrics(self._ledger)
+
+    def add_gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
+        self._gauges.append((name, description, read))
+
+    def exposition(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._of_routes()
+        yield from self._of_models()
+        for name, description, read in self._gauges:
+            yield GaugeMetricFamily(f"convserve_{name}", description, value=read())
+        yield from self._of_processes()
+
+    def _of_routes(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily("convserve_requests", "Requests answered.", labels=("route", "status"))
+        durations = HistogramMetricFamily(
+            "convserve_request_duration_seconds", "From a request's headers to its answer.", labels=("route",)
+        )
+        for template, route in self.routes.items():
+            classifies = bool(_CLASSIFIES.search(template))
+            if classifies or route.duration.has_counts():
+                route.duration.add_to(durations, template)
+            for status, cell in route.status_cells.items():
+                # The statuses worth an alert start at 0, or rate() would miss their first rise.
+                if (count := self._ledger.total(cell)) or (classifies and status in (200, 500, 503)):
+                    requests.add_metric((template, str(status)), count)
+        yield from (requests, durations)
+
+    def _of_models(self) -> Iterator[Metric]:
+        store = self._store
+        yield from model_families({(model.name, model.version): model.metrics for model in store.every()})
+        failed = GaugeMetricFamily(
+            "convserve_model_load_failed", "Files that cannot be served.", labels=("model", "version")
+        )
+        for model in {(file.name, file.version) for file in store.failed}:
+            failed.add_metric(model, 1)
+        yield failed
+        yield CounterMetricFamily("convserve_model_load_failures", "Failures to read models.", value=store.failures)
+
+    def _of_processes(self) -> Iterator[Metric]:
+        """Prometheus' usual process figures (Linux only), for each worker."""
+        families: dict[str, Metric] = {}
+        pids = self._ledger.pids() if len(self._ledger.rows) > 1 else [os.getpid()]
+        for worker, pid in enumerate(pids):
+            for found in ProcessCollector("convserve", pid.__int__, registry=None).collect():
+                family = families.setdefault(found.name, Metric(found.name, found.documentation, found.type))
+                family.samples += [sample._replace(labels={"worker": str(worker)}) for sample in found.samples]
+        yield from families.values()

@@ -1,0 +1,76 @@
+"""What is measured of each model: where its time goes, and whether its answers still look as they should."""
+
+from collections.abc import Iterator, Mapping
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from convserve.errors import ImageError
+from convserve.runtime.classifier import Classifier, Prediction
+from convserve_service.telemetry.histogram import SECONDS, Histogram
+from convserve_service.telemetry.shared_counters import Ledger
+
+BATCH_SIZES = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
+CONFIDENCES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1.0)
+STAGES = ("queue", "decode", "inference")
+REASONS = ("empty_image", "damaged_image", "unsupported_image", "image_too_large")
+MAX_CLASS_SERIES = 100
+
+
+class ModelMetrics:
+    def __init__(self, ledger: Ledger, classifier: Classifier) -> None:
+        self._ledger, self.device = ledger, classifier.device
+        self.queue, self.decode, self.inference = (Histogram(ledger, SECONDS) for _ in STAGES)
+        self.batch_size, self.confidence = Histogram(ledger, BATCH_SIZES), Histogram(ledger, CONFIDENCES)
+        self.reference_confidence = classifier.card.accuracy and classifier.card.accuracy.confidence
+        self._reason_cells = {reason: ledger.counters(1) for reason in REASONS}
+        series = _class_series(classifier.card.labels)
+        self._series_cells = {name: ledger.counters(1) for name in dict.fromkeys(series)}
+        self._class_cells = [self._series_cells[name] for name in series]
+
+    def count_answer(self, best: Prediction) -> None:
+        self.confidence.observe(best.probability)
+        self._ledger.own[self._class_cells[best.index]] += 1
+
+    def count_rejection(self, error: ImageError) -> None:
+        self._ledger.own[self._reason_cells[error.code]] += 1
+
+    def answers(self) -> dict[str, float]:
+        return {name: self._ledger.total(cell) for name, cell in self._series_cells.items()}
+
+    def rejections(self) -> dict[str, float]:
+        return {reason: self._ledger.total(cell) for reason, cell in self._reason_cells.items()}
+
+
+def model_families(models: Mapping[tuple[str, str], ModelMetrics]) -> Iterator[Metric]:
+    """`models` is by name and version."""
+    who = ("model", "version")
+    info = GaugeMetricFamily("convserve_model_info", "Models served.", labels=(*who, "device"))
+    stages = HistogramMetricFamily(
+        "convserve_stage_duration_seconds", "Time that an image spent in each stage.", labels=(*who, "stage")
+    )
+    batches = HistogramMetricFamily("convserve_batch_size", "Images in each run of a model.", labels=who)
+    confidence = HistogramMetricFamily("convserve_confidence", "Probability of the top class.", labels=who)
+    reference = GaugeMetricFamily(
+        "convserve_reference_confidence", "Its mean on held-out data, from the model's card.", labels=who
+    )
+    answers = CounterMetricFamily("convserve_predictions", "Images by top class.", labels=(*who, "class"))
+    rejected = CounterMetricFamily("convserve_rejected_images", "Images that were unreadable.", labels=(*who, "reason"))
+    for model, metrics in models.items():
+        info.add_metric((*model, metrics.device), 1)
+        for stage in STAGES:
+            getattr(metrics, stage).add_to(stages, *model, stage)
+        metrics.batch_size.add_to(batches, *model)
+        metrics.confidence.add_to(confidence, *model)
+        if metrics.reference_confidence:
+            reference.add_metric(model, metrics.reference_confidence)
+        for family, counts in ((answers, metrics.answers()), (rejected, metrics.rejections())):
+            for label, count in counts.items():
+                family.add_metric((*model, label), count)
+    yield from (info, stages, batches, confidence, reference, answers, rejected)
+
+
+def _class_series(labels: list[str]) -> list[str]:
+    """Each class's series. Where there are too many, neighbours share one, in the same way on every replica."""
+    size = -(-len(labels) // MAX_CLASS_SERIES)
+    groups = [labels[start : start + size] for start in range(0, len(labels), size)]
+    return [group[0] if len(group) == 1 else f"{group[0]} ... {group[-1]}" for group in groups for _ in group]

@@ -1,0 +1,76 @@
+"""OpenTelemetry traces: a span for each request, and under it one for each stage. Imported only with --traces."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+
+from opentelemetry import context, propagate
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace import Span, SpanKind, StatusCode, get_current_span
+
+from convserve_service.models.served_model import Model
+from convserve_service.scheduling.lane import BatchResult
+from convserve_service.scheduling.queue import Ticket
+
+
+class Tracing:
+    """The standard OTEL_ variables say where spans go and how many are sampled."""
+
+    def __init__(self) -> None:
+        name = os.environ.get("OTEL_SERVICE_NAME", "convserve")
+        self._provider = TracerProvider(resource=Resource.create({"service.name": name}))
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))  # it restarts itself after a fork
+        self._tracer = self._provider.get_tracer("convserve")
+
+    def request(self, headers: Mapping[str, str]) -> contextlib.AbstractContextManager[Span]:
+        """A span that continues the caller's trace. `describe_request` completes it."""
+        return self._tracer.start_as_current_span(
+            "request",
+            propagate.extract(headers),
+            SpanKind.SERVER,
+            record_exception=False,
+            set_status_on_exception=False,
+        )
+
+    @staticmethod
+    def describe_request(method: str, route: str, status: int) -> None:
+        span = get_current_span()
+        span.update_name(f"{method} {route}")
+        span.set_attributes({"http.request.method": method, "http.route": route, "http.response.status_code": status})
+        if status >= 500:
+            span.set_status(StatusCode.ERROR)
+
+    @staticmethod
+    def current() -> context.Context:
+        return context.get_current()
+
+    def record_stages(self, model: Model, tickets: Iterable[Ticket], started: float, result: BatchResult) -> None:
+        """Spans for a batch that has ended, in the trace of each request that had images in it."""
+        to_epoch = time.time() - time.perf_counter()
+        about: dict[str, str | int] = {
+            "convserve.model": model.name,
+            "convserve.version": model.version,
+            "convserve.device": model.classifier.device,
+            "convserve.batch_size": len(result.outcomes),
+        }
+        for ticket in tickets:
+            for stage, start, end in _stages(ticket, started, result):
+                span = self._tracer.start_span(
+                    stage, ticket.trace, attributes=about, start_time=int((start + to_epoch) * 1e9)
+                )
+                span.end(int((end + to_epoch) * 1e9))
+
+    def flush(self) -> None:
+        self._provider.shutdown()
+
+
+def _stages(ticket: Ticket, started: float, result: BatchResult) -> Iterator[tuple[str, float, float]]:
+    decoded = started + sum(result.decode_s)
+    yield "queue", ticket.arrived, started
+    yield "decode", started, decoded
+    if result.inferred:
+        yield "inference", decoded, decoded + result.inference_s

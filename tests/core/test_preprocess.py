@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image, ImageOps
+from timm.data.transforms_factory import transforms_imagenet_eval
+
+from convserve.errors import ImageError
+from convserve.imaging.preprocess import to_pixels
+from convserve.model.card import ResizeRule
+from kit import encode, scene
+
+
+def noise(width, height):
+    return Image.fromarray(np.random.default_rng(0).integers(64, 192, (height, width, 3), np.uint8))
+
+
+@pytest.mark.parametrize("size", [(100, 75), (75, 100), (64, 73), (41, 40), (20, 31), (32, 32)])
+@pytest.mark.parametrize(("mode", "fraction"), [("crop", 0.875), ("crop", 1.0), ("stretch", 1.0), ("stretch", 0.9)])
+@pytest.mark.parametrize("filter", ["bilinear", "bicubic", "lanczos"])
+def test_pixels_are_those_of_timms_own_transform(size, mode, fraction, filter):
+    crop_mode = {"crop": "center", "stretch": "squash"}[mode]
+    theirs = transforms_imagenet_eval(32, fraction, crop_mode, interpolation=filter, use_prefetcher=True)
+    rule = ResizeRule(height=32, width=32, mode=mode, crop_fraction=fraction, filter=filter)
+    expected = np.asarray(theirs(noise(*size))).transpose(1, 2, 0)
+    assert np.abs(to_pixels(encode(noise(*size)), rule) - expected.astype(int)).max() <= 2
+
+
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_a_turned_picture_is_cropped_where_the_upright_one_is(orientation):
+    stored = noise(61, 44)
+    stored.getexif()[0x0112] = orientation
+    rule = ResizeRule(height=24, width=30, crop_fraction=0.8)
+    turned = to_pixels(encode(stored, exif=stored.getexif().tobytes()), rule)
+    assert np.abs(turned - to_pixels(ImageOps.exif_transpose(stored), rule).astype(int)).max() <= 1
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_fine_detail_averages_out_instead_of_aliasing(format):
+    checkerboard = (255 * (np.indices((1000, 1000)).sum(axis=0) % 2)).astype(np.uint8)
+    pixels = to_pixels(encode(checkerboard, format), ResizeRule(height=224, width=224))
+    assert np.abs(pixels - 127.5).max() < 4
+
+
+@given(
+    size=st.tuples(st.integers(1, 300), st.integers(1, 300)) | st.sampled_from([(1, 20_000), (20_000, 1)]),
+    target=st.tuples(st.integers(1, 40), st.integers(1, 40)),
+    mode=st.sampled_from(["crop", "stretch"]),
+    fraction=st.sampled_from([1.0, 0.95, 0.875, 0.5]),
+    channels=st.sampled_from([1, 3]),
+    format=st.sampled_from(["JPEG", "PNG"]),
+)
+def test_any_size_fits_any_rule(size, target, mode, fraction, channels, format):
+    rule = ResizeRule(height=target[0], width=target[1], mode=mode, crop_fraction=fraction, channels=channels)
+    pixels = to_pixels(encode(Image.new("RGB", size, (90, 90, 90)), format), rule)
+    assert (pixels.shape, pixels.dtype) == (rule.shape, np.uint8)
+    assert np.abs(pixels.astype(int) - 90).max() <= 1
+
+
+def test_every_kind_of_source_gives_the_same_pixels(tmp_path):
+    rule, path = ResizeRule(height=20, width=20), tmp_path / "scene.png"
+    scene().save(path)
+    expected = to_pixels(path.read_bytes(), rule)
+    for source in (path, str(path), scene(), np.asarray(scene()), np.asarray(scene().convert("RGBA"))):
+        assert np.array_equal(to_pixels(source, rule), expected)
+
+
+@pytest.mark.parametrize("pixels", [np.zeros((8, 8, 3), np.float32), np.zeros((3, 8, 8), np.uint8)])
+def test_arrays_that_could_be_misread_are_refused(pixels):
+    with pytest.raises(ImageError, match="must be uint8"):
+        to_pixels(pixels, ResizeRule(height=8, width=8))

@@ -1,0 +1,89 @@
+import asyncio
+import functools
+
+import pytest
+
+from convserve_service.errors import OverloadedError
+from convserve_service.scheduling import queue
+from convserve_service.scheduling.queue import Queue, Ticket
+from convserve_service.settings import Settings
+from convserve_service.telemetry.shared_counters import Ledger
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(queue, "perf_counter", lambda: now[0])
+    return now
+
+
+def on_a_loop(test):
+    @functools.wraps(test)
+    def run(**fixtures):
+        asyncio.run(test(**fixtures))
+
+    return run
+
+
+def queue_with(**settings):
+    ledger = Ledger()
+    return Queue(Settings(**settings), ledger, ledger.level())
+
+
+def add(queue, images=1, tiny=False):
+    ticket = Ticket([b""] * images, top_k=1, tiny=tiny)
+    queue.add(ticket)
+    return ticket
+
+
+def refused(ticket):
+    return ticket.answer.done() and isinstance(ticket.answer.exception(), OverloadedError)
+
+
+@on_a_loop
+async def test_requests_take_turns_and_a_batch_has_one_kind_of_work():
+    queue = queue_with()
+    large, single, other = add(queue, 100), add(queue), add(queue, tiny=True)
+    assert queue.take(8) == [(large, 0), (single, 0)]
+    assert queue.take(8) == [(other, 0)]
+    assert queue.take(3) == [(large, 1), (large, 2), (large, 3)]
+    assert queue.images == 96
+
+
+@on_a_loop
+async def test_the_bound_counts_images():
+    queue = queue_with(max_queue=10)
+    add(queue, 8)
+    with pytest.raises(OverloadedError, match="--max-queue"):
+        add(queue, 3)
+    add(queue, 2)
+    assert queue.images == 10
+
+
+@on_a_loop
+async def test_a_burst_waits_but_lasting_overload_keeps_the_queue_short(clock):
+    queue = queue_with(queue_timeout_s=5)
+    queue.turn_s = 0.125
+    burst = [add(queue) for _ in range(41)]
+    assert not any(map(refused, burst))
+
+    with pytest.raises(OverloadedError):
+        add(queue)
+    assert [refused(ticket) for ticket in burst] == [False] * 4 + [True] * 37
+    add(queue)
+    with pytest.raises(OverloadedError):
+        add(queue)
+
+    clock[0] += 1.1
+    assert not any(refused(add(queue)) for _ in range(30))
+
+
+@on_a_loop
+async def test_a_request_that_has_not_started_in_time_is_refused_whatever_the_estimate(clock):
+    queue = queue_with(queue_timeout_s=5)
+    started, old = add(queue, 2), add(queue)
+    queue.take(1)
+    clock[0] += 5.1
+    new = add(queue)
+    queue.expire()
+    assert [refused(ticket) for ticket in (started, old, new)] == [False, True, False]

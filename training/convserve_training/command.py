@@ -1,0 +1,74 @@
+"""`convserve train`."""
+
+import math
+import shlex
+import time
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from convserve.errors import ConvserveError
+from convserve.runtime.memory import keep_all_freed_memory
+from convserve.terminal import printable
+from convserve_training.config import Choices, Precision, parse_size
+
+_ARCH_HELP = (
+    "small, medium, lenet, alexnet, linear, mlp, hog, any timm name, or layers such as 'conv 5x5x16, pool, conv, pool, "
+    "dense'. Default: small (grey) or medium (colour) for pictures up to 64 px, else a pretrained ViT-S."
+)
+
+
+def _positive(value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise typer.BadParameter("it must be a number above 0")
+    return value
+
+
+def command(
+    data: Annotated[
+        Path, typer.Argument(help="Class folders, splits of them, a CSV of paths and labels, cifar10 or fashion-mnist.")
+    ],
+    out: Annotated[
+        Path, typer.Option(file_okay=False, help="The folder for model.onnx, checkpoint.pt and report.html.")
+    ],
+    arch: Annotated[str | None, typer.Option(help=_ARCH_HELP)] = None,
+    pretrained: Annotated[
+        bool | None, typer.Option("--pretrained/--from-scratch", help="Default: pretrained, for a timm name.")
+    ] = None,
+    size: Annotated[str | None, typer.Option(metavar="N|WxH", help="The network's input size, in pixels.")] = None,
+    epochs: Annotated[int | None, typer.Option(min=0, help="0 fits only the head of a pretrained network.")] = None,
+    minutes: Annotated[
+        float | None, typer.Option(callback=_positive, help="Fit the schedule so that the command takes this long.")
+    ] = None,
+    batch_size: Annotated[int | None, typer.Option(min=2, help="Over all processes.")] = None,
+    learning_rate: Annotated[float | None, typer.Option(callback=_positive, help="At its peak.")] = None,
+    flip: Annotated[
+        bool | None, typer.Option("--flip/--no-flip", help="Also train on mirror images (default). Bad for text.")
+    ] = None,
+    precision: Annotated[Precision | None, typer.Option(help="Default: 16 bits where the hardware has them.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**31, help="Default: 0.")] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the run's checkpoint, if it has one.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run that is in --out.")] = False,
+    device: Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="auto takes a GPU if there is one.")] = "auto",
+) -> None:
+    """Train a classifier, and leave a model file that is ready to serve and a report on it.
+
+    What is not given is chosen from the data, and printed. For several GPUs or machines, start it with torchrun:
+    torchrun --nproc-per-node 4 -m convserve train DATA --out RUN
+    """
+    started = time.monotonic()
+    if resume and overwrite:
+        raise ConvserveError("choose one of --resume and --overwrite")
+    shape = None if size is None else parse_size(size)
+    choices = Choices(arch, pretrained, shape, epochs, minutes, batch_size, learning_rate, flip, precision, seed)
+
+    from convserve_training.run import train
+    from convserve_training.run_folder import PAGE  # PyTorch takes seconds to import; --help should not
+
+    keep_all_freed_memory()
+    if model := train(
+        data, out, choices, "resume" if resume else "overwrite" if overwrite else "refuse", device, started
+    ):
+        print(printable(f"Wrote {model} and {out / PAGE} in {time.monotonic() - started:.0f} s"))
+        print(printable(f"Serve it with: convserve serve {shlex.quote(str(model))}"))

@@ -1,1 +1,0 @@
-"""`train`, and `export`, which is here because only this part can rebuild the network of a run."""

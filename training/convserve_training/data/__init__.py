@@ -1,0 +1,1 @@
+"""From samples to batches: the splits, the pixel cache and augmentation."""

@@ -1,0 +1,1 @@
+"""How weights are fitted: the optimisers, the head and the temperature."""
