@@ -1,4 +1,4 @@
-"""What tests in several folders share: pictures, tiny models with known answers, the command, a real server."""
+"""What tests in several folders share: images, tiny models with known answers, the command, a real server."""
 
 import contextlib
 import http.client
@@ -30,12 +30,12 @@ def encode(image, format="PNG", **options):
 
 
 def plain(colour, size=(40, 30), format="PNG"):
-    """A picture of one colour: a name in COLOURS, or an RGB triple."""
+    """An image of one colour: a name in COLOURS, or an RGB triple."""
     return encode(Image.new("RGB", size, COLOURS.get(colour, colour)), format)
 
 
 def scene(width=160, height=120):
-    """A smooth picture in which every turn, mirror and swap of channels shows."""
+    """A smooth image in which every turn, mirror and swap of channels shows."""
     down, across = np.mgrid[0 : 1 : height * 1j, 0 : 1 : width * 1j]
     return Image.fromarray((255 * np.dstack([across, down, (1 - across) * (1 - down)])).astype(np.uint8))
 
@@ -57,7 +57,7 @@ def wait_for(condition, seconds=30):
 
 
 def colour_folders(folder, each=4):
-    """Class folders red, green and blue, of distinct pictures."""
+    """Class folders red, green and blue, of distinct images."""
     for name, colour in COLOURS.items():
         (folder / name).mkdir(parents=True)
         for number in range(each):
@@ -68,7 +68,7 @@ def colour_folders(folder, each=4):
 def colour_model(path, labels=tuple(COLOURS), size=8, ballast=0, logit_scale=1 / 64, fragile=False, **card_fields):
     """A model file that answers softmax(mean colour * logit_scale).
 
-    Each unit of `ballast` adds a few ms an image. A `fragile` model answers NaN for a picture that lacks a colour.
+    Each unit of `ballast` adds a few ms an image. A `fragile` model answers NaN for an image that lacks a colour.
     """
     nodes = [
         helper.make_node("Cast", ["image"], ["floats"], to=TensorProto.FLOAT),
@@ -105,7 +105,7 @@ def colour_model(path, labels=tuple(COLOURS), size=8, ballast=0, logit_scale=1 /
 
 
 def colour_probabilities(colour):
-    """What `colour_model` must answer for a picture of one colour."""
+    """What `colour_model` must answer for an image of one colour."""
     odds = np.exp(np.array(COLOURS.get(colour, colour)) / 64)
     return odds / odds.sum()
 

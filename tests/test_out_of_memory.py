@@ -1,4 +1,4 @@
-"""A process that runs out of memory says so, and does not blame the picture."""
+"""A process that runs out of memory says so, and does not blame the image."""
 
 import resource
 import subprocess

@@ -1,4 +1,4 @@
-"""convserve's Python API: classify pictures, read them as a person sees them, and report on a model's layers."""
+"""convserve's Python API: classify images, read them as a person sees them, and report on a model's layers."""
 
 import importlib
 import os

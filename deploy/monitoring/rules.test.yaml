@@ -141,7 +141,7 @@ tests:
           - exp_labels: {severity: warning, model: m, version: "2"}
             exp_annotations: {summary: m version 2 is less sure than on its held-out data (drift score 0.50).}
 
-  - name: a minute of odd pictures is no drift, even with no other traffic
+  - name: a minute of odd images is no drift, even with no other traffic
     interval: 1m
     input_series:
       - {series: 'convserve_reference_confidence{model="m"}', values: 0.9x40}

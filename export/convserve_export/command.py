@@ -10,8 +10,8 @@ from convserve.errors import ModelError
 
 if TYPE_CHECKING:
     from convserve.model.card import ModelCard
-    from convserve_export.from_torch.source import Source
-    from convserve_export.spec import Facts
+    from convserve_export.from_torch.source import TorchSource
+    from convserve_export.spec import ExportSpec
 
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
 _OTHER_SUFFIXES = (".h5", ".keras", ".pb", ".tflite", ".mlmodel", ".mar", ".pt2")
@@ -52,12 +52,12 @@ def command(
     """
     # numpy and onnx take a while to import, and PyTorch seconds; --help should not, and an ONNX file needs no PyTorch.
     from convserve.model.labels import read_labels
-    from convserve_export.spec import Facts, parse_channel_values, parse_size
+    from convserve_export.spec import ExportSpec, parse_channel_values, parse_size
 
     for path in (Path(source), Path(source.rpartition(":")[0]), labels, weights):
         if path and path.is_file() and out.exists() and out.samefile(path):
             raise ModelError(f"--out {out} is also an input, which would be lost; choose another name")
-    given = Facts(
+    given = ExportSpec(
         labels=read_labels(labels) if labels else None,
         size=None if size is None else parse_size(size),
         channels=1 if grey else None,
@@ -69,11 +69,11 @@ def command(
         bgr=bgr or None,
     )
     if _is_onnx(source):
-        from convserve_export.from_onnx.importer import adopt
+        from convserve_export.from_onnx.importer import import_onnx
 
         _refuse("an ONNX file", weights=weights, weights_key=weights_key)
-        adopted = adopt(Path(source), out, given, layout, output)
-        _show(out, adopted.card, "its source", adopted.difference, adopted.notes)
+        imported = import_onnx(Path(source), out, given, layout, output)
+        _show(out, imported.card, "its source", imported.difference, imported.notes)
     else:
         _refuse("a PyTorch model", layout=layout, output=output)
         loaded = _load(source, given, weights, weights_key)
@@ -102,7 +102,7 @@ def _is_onnx(source: str) -> bool:
     return suffix == ".onnx" or Path(source).is_file()
 
 
-def _load(source: str, given: "Facts", weights_file: Path | None, key: str | None) -> "Source":
+def _load(source: str, given: "ExportSpec", weights_file: Path | None, key: str | None) -> "TorchSource":
     from convserve_export.from_torch.hub import is_timm
 
     is_folder, code = Path(source).is_dir(), _CODE.fullmatch(source)
@@ -147,7 +147,7 @@ def _show(out: Path, card: "ModelCard", reference: str, difference: float, notes
         f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB). It matches {reference} at batch sizes "
         f"{', '.join(map(str, CHECKED_BATCH_SIZES))}: log probabilities differ by at most {difference:.1e}.",
         f"{len(card.labels)} classes: {' | '.join(classes)}",
-        f"Pictures: --size {rule.height}x{rule.width} --resize {rule.mode} --crop-fraction {rule.crop_fraction:.4g} "
+        f"Images: --size {rule.height}x{rule.width} --resize {rule.mode} --crop-fraction {rule.crop_fraction:.4g} "
         f"--filter {rule.filter}" + " --grey" * (rule.channels == 1),
         *notes,
     ]

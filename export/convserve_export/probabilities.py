@@ -12,7 +12,7 @@ _WEIGHTED_SUM = re.compile("gemm|matmul|mm$|add|conv|pool|mean", re.IGNORECASE) 
 
 
 def are_probabilities(scores: NDArray[Any], last_op: str, classes: int) -> bool:
-    """Whether `scores`, [pictures, outputs] from the operator `last_op`, are probabilities and not logits.
+    """Whether `scores`, [images, outputs] from the operator `last_op`, are probabilities and not logits.
 
     Log probabilities count as logits, as their softmax is the probabilities. A lone output scores class 1 of 2.
     """
@@ -31,7 +31,7 @@ def are_probabilities(scores: NDArray[Any], last_op: str, classes: int) -> bool:
         if width > 1:
             raise ModelError(
                 "the model ends in a sigmoid, so it scores each class on its own, while convserve's probabilities sum "
-                "to 1; if a picture has only one class, export the model without the sigmoid"
+                "to 1; if an image has only one class, export the model without the sigmoid"
             )
         return True
     if last_op in ("Softmax", "QLinearSoftmax"):

@@ -14,7 +14,7 @@ _LARGEST_SIDE = 4096
 
 
 @dataclass(frozen=True)
-class Facts:
+class ExportSpec:
     """As a source publishes them, or as the user gives them. None is not known."""
 
     labels: Labels | None = None
@@ -31,13 +31,13 @@ class Facts:
     def of(cls, rule: ResizeRule) -> Self:
         return cls(None, (rule.height, rule.width), rule.channels, rule.mode, rule.crop_fraction, rule.filter)
 
-    def over(self, published: Self) -> Self:
+    def merge(self, published: Self) -> Self:
         """These facts, with their gaps filled from `published`."""
         if self.resize not in (None, published.resize):  # the fraction belonged to the other mode
             published = replace(published, crop_fraction=None)
         return replace(published, **{key: value for key, value in vars(self).items() if value is not None})
 
-    def settle(self, name: str, provenance: dict[str, JsonValue]) -> tuple[ModelCard, list[float], list[float]]:
+    def resolve(self, name: str, provenance: dict[str, JsonValue]) -> tuple[ModelCard, list[float], list[float]]:
         """The card, and a mean and a deviation for each channel. Labels, size and normalisation are never guessed."""
         if not (self.labels and self.size and self.mean and self.std):
             raise ModelError(self._missing(name))
@@ -53,7 +53,7 @@ class Facts:
         except ValidationError as error:
             raise ModelError(f"the resize rule is not valid: {explain(error)}") from None
         if rule.channels == 1 and (self.bgr or len(set(self.mean)) > 1 or len(set(self.std)) > 1):
-            raise ModelError(f"{name} takes grey pictures; give one number each for --mean and --std, and no --bgr")
+            raise ModelError(f"{name} takes grey images; give one number each for --mean and --std, and no --bgr")
         card = ModelCard(labels=self.labels.names, class_ids=self.labels.ids, resize=rule, provenance=provenance)
         return card, (self.mean * 3)[: rule.channels], (self.std * 3)[: rule.channels]
 
@@ -61,7 +61,7 @@ class Facts:
         normalised = self.mean and self.std
         gaps = {
             "what its classes are called": None if self.labels else "--labels FILE",
-            "what size of picture it takes": None if self.size else "--size PIXELS",
+            "what size of image it takes": None if self.size else "--size PIXELS",
             "how its pixels are normalised": None if normalised else "--mean R,G,B --std R,G,B",
         }
         missing = {gap: option for gap, option in gaps.items() if option}

@@ -22,7 +22,7 @@ TOLERANCE = 5e-3
 
 @dataclass(frozen=True)
 class Reference:
-    """The source's probabilities for `pixels`, taken one picture at a time, so that batch-mates cannot matter."""
+    """The source's probabilities for `pixels`, taken one image at a time, so that batch-mates cannot matter."""
 
     name: str
     pixels: Pixels
@@ -44,7 +44,7 @@ def write_checked(model: onnx.ModelProto, card: ModelCard, reference: Reference,
 
 
 def probe_images(shape: tuple[int, int, int]) -> Pixels:
-    """Distinct pictures with detail at several scales: plain noise looks all alike to a deep network."""
+    """Distinct images with detail at several scales: plain noise looks all alike to a deep network."""
     height, width, channels = shape
     random, count = np.random.default_rng(0), max(CHECKED_BATCH_SIZES)
     images = np.zeros((count, *shape))

@@ -12,7 +12,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from convserve_loadtests.formatting import time_spent
 from convserve_loadtests.load_test import Report
 from convserve_loadtests.search import Search
-from convserve_loadtests.summary import Summary, Window
+from convserve_loadtests.summary import Summary, TimeSlice
 from convserve_loadtests.thresholds import latency_bound
 
 BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#8a919c"  # safe for colour blindness
@@ -53,13 +53,13 @@ def _against_load(summary: Summary) -> Axes:
     return axes
 
 
-def _latency(timeline: Sequence[Window]) -> Axes:
+def _latency(timeline: Sequence[TimeSlice]) -> Axes:
     axes = _latency_axes("seconds", [(window.start_s + window.end_s) / 2 for window in timeline], timeline, "o-")
     axes.set_xlim(0, timeline[-1].end_s)
     return axes
 
 
-def _throughput(timeline: Sequence[Window]) -> Axes:
+def _throughput(timeline: Sequence[TimeSlice]) -> Axes:
     axes, edges = _axes("seconds", "requests a second"), [0, *(window.end_s for window in timeline)]
     axes.stairs([window.offered_per_s for window in timeline], edges, color="#d5d9e0", fill=True, label="offered")
     axes.stairs([w.good_per_s for w in timeline], edges, baseline=None, color=GREEN, linewidth=2, label="good")
@@ -86,7 +86,7 @@ def _axes(x_label: str, y_label: str) -> Axes:
     return axes
 
 
-def _latency_axes(x_label: str, xs: list[float], runs: Sequence[Summary | Window], style: str) -> Axes:
+def _latency_axes(x_label: str, xs: list[float], runs: Sequence[Summary | TimeSlice], style: str) -> Axes:
     axes = _axes(x_label, "latency, ms")
     for name, colour in _CURVES.items():
         axes.plot(xs, _curve(runs, name), style, color=colour, markersize=4, label=name)
@@ -101,7 +101,7 @@ def _latency_axes(x_label: str, xs: list[float], runs: Sequence[Summary | Window
     return axes
 
 
-def _curve(runs: Sequence[Summary | Window], name: str) -> list[float]:
+def _curve(runs: Sequence[Summary | TimeSlice], name: str) -> list[float]:
     return [run.latency_ms[name] if run.latency_ms else math.nan for run in runs]
 
 

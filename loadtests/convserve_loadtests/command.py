@@ -18,8 +18,8 @@ EXIT_INTERRUPTED = 130
 
 
 def command(
-    url: Annotated[str, typer.Argument(help="The server's root, or the route that takes pictures.")],
-    images: Annotated[Path, typer.Option(help="A picture or a folder of them. Class folders add accuracy.")],
+    url: Annotated[str, typer.Argument(help="The server's root, or the route that takes images.")],
+    images: Annotated[Path, typer.Option(help="An image or a folder of them. Class folders add accuracy.")],
     rate: Annotated[
         float | None, typer.Option(help="Open loop: Poisson arrivals a second (default: 20). With --slo: first guess.")
     ] = None,
@@ -38,15 +38,15 @@ def command(
         list[str] | None,
         typer.Option(help="Exit with 3 unless this holds: p99=200ms, good_per_s=50, failed=1%, top1=75%. Repeatable."),
     ] = None,
-    protocol: Annotated[Protocol, typer.Option(help="How a picture goes into a request.")] = "raw",
+    protocol: Annotated[Protocol, typer.Option(help="How an image goes into a request.")] = "raw",
     header: Annotated[list[str] | None, typer.Option(help="'Name: value', sent with each request. Repeatable.")] = None,
     labels: Annotated[
         Path | None, typer.Option(help="One class a line, for accuracy on a server that does not list its classes.")
     ] = None,
     timeout: Annotated[float, typer.Option(help="Seconds after which a request counts as timed out.")] = 10,
     max_connections: Annotated[int, typer.Option(help="The most requests in flight in an open loop.")] = 1000,
-    max_images_mb: Annotated[float, typer.Option(help="Memory for pictures. A random sample of them fills it.")] = 512,
-    seed: Annotated[int, typer.Option(help="For the arrival times and the order of pictures.")] = 0,
+    max_images_mb: Annotated[float, typer.Option(help="Memory for images. A random sample of them fills it.")] = 512,
+    seed: Annotated[int, typer.Option(help="For the arrival times and the order of images.")] = 0,
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     html: Annotated[Path | None, typer.Option(help="Also write a self-contained page with charts.")] = None,
 ) -> None:
@@ -56,14 +56,14 @@ def command(
     from convserve_loadtests.display import show
     from convserve_loadtests.formatting import cautions
     from convserve_loadtests.load_test import load_test
-    from convserve_loadtests.settings import Settings
+    from convserve_loadtests.settings import LoadSettings
 
     if sys.platform == "win32":
         from asyncio import run
     else:
         from uvloop import run
 
-    settings = Settings.checked(
+    settings = LoadSettings.checked(
         url=url,
         images=images,
         rate=rate,

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convserve_loadtests.payloads import Picture
-from convserve_loadtests.request_log import Floats, Log, Outcome
-from convserve_loadtests.settings import MAX_REQUESTS, Settings
+from convserve_loadtests.payloads import Payload
+from convserve_loadtests.request_log import Floats, RequestLog, RequestOutcome
+from convserve_loadtests.settings import MAX_REQUESTS, LoadSettings
 from convserve_loadtests.shapes import LEVELS, Shape
 from convserve_loadtests.target import Target
 
@@ -49,12 +49,17 @@ class Driver:
     """Call `run` once. The public attributes can be read while it runs, and hold the results afterwards."""
 
     def __init__(
-        self, target: Target, pictures: Sequence[Picture], truth: Sequence[int | None], load: Load, settings: Settings
+        self,
+        target: Target,
+        payloads: Sequence[Payload],
+        truth: Sequence[int | None],
+        load: Load,
+        settings: LoadSettings,
     ) -> None:
-        self._target, self._pictures, self._truth, self._settings = target, pictures, truth, settings
+        self._target, self._payloads, self._truth, self._settings = target, payloads, truth, settings
         self.load = load
         self.plan = arrivals(load.rate, load.duration_s, load.shape, settings.seed) if load.rate else np.empty(0)
-        self.log = Log()
+        self.log = RequestLog()
         self.faults: Counter[str] = Counter()
         self.scored = self.correct = 0
         self.sending_s = load.duration_s  # less, if the run is stopped
@@ -103,18 +108,18 @@ class Driver:
         while (now := self.now()) < self.sending_s:
             if user >= math.ceil(level(now / self.load.duration_s) * users):
                 await asyncio.sleep(TICK_S)
-            elif await self._send(self.log.open(now)) in (Outcome.ERROR, Outcome.UNSENT):
+            elif await self._send(self.log.open(now)) in (RequestOutcome.ERROR, RequestOutcome.UNSENT):
                 await asyncio.sleep(0)  # a failure to connect can come without a wait, and would starve the loop
 
-    async def _send(self, number: int) -> Outcome:
+    async def _send(self, number: int) -> RequestOutcome:
         """The time-out, like the latency, counts from the planned time."""
         sent = self.now()
         if (seconds := self.log.planned[number] + self._settings.timeout_s - sent) <= 0:
             self.faults["still unsent at --timeout"] += 1
-            self.log.close(number, sent, sent, Outcome.UNSENT)
-            return Outcome.UNSENT
-        which = number % len(self._pictures)
-        reply = await self._target.post(self._pictures[which], seconds)
+            self.log.close(number, sent, sent, RequestOutcome.UNSENT)
+            return RequestOutcome.UNSENT
+        which = number % len(self._payloads)
+        reply = await self._target.post(self._payloads[which], seconds)
         self.log.close(number, sent, self.now(), reply.outcome)
         if reply.fault:
             self.faults[reply.fault] += 1

@@ -10,12 +10,12 @@ import orjson
 from convserve.errors import DataError
 from convserve.terminal import note, printable
 from convserve_loadtests.driver import Driver, Load
-from convserve_loadtests.payloads import Classes, Picture, load_pictures, right_answers
+from convserve_loadtests.payloads import Classes, Payload, load_payloads, right_answers
 from convserve_loadtests.progress import live_progress
 from convserve_loadtests.request_log import Requests
 from convserve_loadtests.search import FEWEST_REQUESTS, MissCounter, Search, Trial, conclude, next_rate
 from convserve_loadtests.server_time import Reading, read_metrics, server_time
-from convserve_loadtests.settings import DEFAULT_RATE, Settings
+from convserve_loadtests.settings import DEFAULT_RATE, LoadSettings
 from convserve_loadtests.summary import Summary, summarise
 from convserve_loadtests.target import Target, connect
 from convserve_loadtests.thresholds import LatencyBound, Verdict
@@ -27,7 +27,7 @@ class Report:
     protocol: str
     model: str | None
     images: str
-    pictures: int
+    pictures: int  # how many images were sent in turn
     passed: bool
     interrupted: bool
     thresholds: list[Verdict]
@@ -40,12 +40,12 @@ class Report:
         return orjson.dumps(fields.pop("summary") | fields).decode()
 
 
-async def load_test(settings: Settings, interrupt: threading.Event) -> Report:
+async def load_test(settings: LoadSettings, interrupt: threading.Event) -> Report:
     """Setting `interrupt` ends the test early, with a report of what has been measured."""
-    pictures = load_pictures(settings)
+    payloads = load_payloads(settings)
     async with connect(settings) as target:
-        await target.try_out(pictures)
-        runner = _Runner(settings, target, pictures, _truth(settings, target, pictures), interrupt)
+        await target.try_out(payloads)
+        runner = _Runner(settings, target, payloads, _truth(settings, target, payloads), interrupt)
         search = None
         if settings.slo:
             search, requests, summary = await runner.search()
@@ -59,7 +59,7 @@ async def load_test(settings: Settings, interrupt: threading.Event) -> Report:
         protocol=settings.protocol,
         model=target.model.name if target.model else None,
         images=printable(settings.images),
-        pictures=len(pictures),
+        pictures=len(payloads),
         passed=found and all(verdict.passed for verdict in verdicts) and not interrupt.is_set(),
         interrupted=interrupt.is_set(),
         thresholds=verdicts,
@@ -68,32 +68,32 @@ async def load_test(settings: Settings, interrupt: threading.Event) -> Report:
     )
 
 
-def _truth(settings: Settings, target: Target, pictures: Sequence[Picture]) -> list[int | None]:
-    """Each picture's class. It is an error not to find them only where the user has asked for accuracy."""
+def _truth(settings: LoadSettings, target: Target, payloads: Sequence[Payload]) -> list[int | None]:
+    """Each image's class. It is an error not to find them only where the user has asked for accuracy."""
     classes = Classes.read(settings.labels) if settings.labels else target.model
     try:
         if classes is None:
             raise DataError("the server does not list its classes; give them with --labels")
-        return right_answers(pictures, settings.images, classes)
+        return right_answers(payloads, settings.images, classes)
     except DataError as error:
         if settings.labels or any(text.startswith("top1") for text in settings.require):
             raise
-        if any(settings.images in picture.path.parent.parents for picture in pictures):
+        if any(settings.images in payload.path.parent.parents for payload in payloads):
             note(f"Accuracy is not measured: {error}")
-        return [None] * len(pictures)
+        return [None] * len(payloads)
 
 
 @dataclass
 class _Runner:
-    settings: Settings
+    settings: LoadSettings
     target: Target
-    pictures: Sequence[Picture]
+    payloads: Sequence[Payload]
     truth: Sequence[int | None]
     interrupt: threading.Event
 
     async def run(self, load: Load, bounds: Sequence[LatencyBound] = ()) -> tuple[Requests, Summary]:
         """One run, which ends early once it can no longer meet one of `bounds`."""
-        driver = Driver(self.target, self.pictures, self.truth, load, self.settings)
+        driver = Driver(self.target, self.payloads, self.truth, load, self.settings)
         counters = [MissCounter(bound, driver) for bound in bounds]
         before = await self._metrics()
         with live_progress(driver) as show:
@@ -114,7 +114,7 @@ class _Runner:
         search = conclude(bounds, trials)
         while rate and len(trials) < settings.trials:
             # This waits behind whatever an overloaded trial has left in the server's queue.
-            await self.target.post(self.pictures[0], settings.timeout_s)
+            await self.target.post(self.payloads[0], settings.timeout_s)
             requests, summary = await self.run(Load(settings.duration_s, rate), bounds)
             verdicts = [bound.judge(requests, summary) for bound in bounds]
             passed = all(verdict.passed for verdict in verdicts) and not self.interrupt.is_set()

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from convserve.terminal import console, note
 from convserve_loadtests.driver import Driver
-from convserve_loadtests.request_log import Outcome
+from convserve_loadtests.request_log import RequestOutcome
 
 
 @contextlib.contextmanager
@@ -24,13 +24,13 @@ def live_progress(driver: Driver) -> Iterator[Callable[[], None]]:
         if (now := driver.now()) - last_s < (0.5 if terminal else 10):
             return
         counts = driver.log.counts
-        good_per_s = (counts[Outcome.GOOD] - last_good) / (now - last_s)
+        good_per_s = (counts[RequestOutcome.GOOD] - last_good) / (now - last_s)
         line = (
             f"{now:.0f}/{driver.load.duration_s:g} s: {good_per_s:,.0f} good/s, "
-            f"{counts[Outcome.PENDING]:,} in flight, {counts[Outcome.REFUSED]:,} refused, "
-            f"{counts[Outcome.TIMEOUT]:,} time-outs, {counts[Outcome.ERROR]:,} errors"
+            f"{counts[RequestOutcome.PENDING]:,} in flight, {counts[RequestOutcome.REFUSED]:,} refused, "
+            f"{counts[RequestOutcome.TIMEOUT]:,} time-outs, {counts[RequestOutcome.ERROR]:,} errors"
         )
-        last_s, last_good = now, counts[Outcome.GOOD]
+        last_s, last_good = now, counts[RequestOutcome.GOOD]
         if terminal:
             live.update(Text(line), refresh=True)
         else:

@@ -1,4 +1,4 @@
-"""How one picture goes into a request, and how the top class comes out of a response."""
+"""How one image goes into a request, and how the top class comes out of a response."""
 
 import base64
 import hashlib

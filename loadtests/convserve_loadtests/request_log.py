@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 
 
-class Outcome(IntEnum):
+class RequestOutcome(IntEnum):
     PENDING = 0
     GOOD = 1
     REFUSED = 2
@@ -38,47 +38,47 @@ class Requests:
         part = slice(*np.searchsorted(self.planned, [start, end]))
         return type(self)(self.planned[part], self.lag[part], self.latency[part], self.outcome[part])
 
-    def count(self, outcome: Outcome) -> int:
+    def count(self, outcome: RequestOutcome) -> int:
         return int(np.count_nonzero(self.outcome == outcome))
 
     def failed(self) -> int:
         """How many have ended without a good answer."""
-        return len(self) - self.count(Outcome.GOOD) - self.count(Outcome.PENDING)
+        return len(self) - self.count(RequestOutcome.GOOD) - self.count(RequestOutcome.PENDING)
 
     def misses(self, seconds: float) -> int:
         """How many have no good answer within `seconds`."""
-        return len(self) - int(np.count_nonzero(self.latency[self.outcome == Outcome.GOOD] <= seconds))
+        return len(self) - int(np.count_nonzero(self.latency[self.outcome == RequestOutcome.GOOD] <= seconds))
 
     def waits(self) -> Floats:
         """The latencies behind percentiles. Time-outs stay in, and quick refusals out, so that neither flatters."""
-        return self.latency[np.isin(self.outcome, (Outcome.GOOD, Outcome.TIMEOUT))]
+        return self.latency[np.isin(self.outcome, (RequestOutcome.GOOD, RequestOutcome.TIMEOUT))]
 
     def good_arrivals(self) -> Floats:
         """When each good answer came in."""
-        return np.extract(self.outcome == Outcome.GOOD, self.planned + self.latency)
+        return np.extract(self.outcome == RequestOutcome.GOOD, self.planned + self.latency)
 
 
-class Log:
+class RequestLog:
     """Grows while a run goes on. Plain arrays take 25 bytes a request, and give the garbage collector no work."""
 
     def __init__(self) -> None:
         self.planned, self.lag, self.latency, self.outcome = array("d"), array("d"), array("d"), array("b")
-        self.counts = [0] * len(Outcome)
+        self.counts = [0] * len(RequestOutcome)
 
     def open(self, planned: float) -> int:
         """Add a pending request, and return its number."""
         self.planned.append(planned)
         self.lag.append(math.nan)
         self.latency.append(math.nan)
-        self.outcome.append(Outcome.PENDING)
-        self.counts[Outcome.PENDING] += 1
+        self.outcome.append(RequestOutcome.PENDING)
+        self.counts[RequestOutcome.PENDING] += 1
         return len(self.planned) - 1
 
-    def close(self, number: int, sent: float, ended: float, outcome: Outcome) -> None:
+    def close(self, number: int, sent: float, ended: float, outcome: RequestOutcome) -> None:
         self.lag[number] = sent - self.planned[number]
         self.latency[number] = ended - self.planned[number]
         self.outcome[number] = outcome
-        self.counts[Outcome.PENDING] -= 1
+        self.counts[RequestOutcome.PENDING] -= 1
         self.counts[outcome] += 1
 
     def requests(self, first: int = 0) -> Requests:

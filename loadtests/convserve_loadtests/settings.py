@@ -18,7 +18,7 @@ MAX_RATE = 100_000.0
 MAX_REQUESTS = 20_000_000  # every request is kept, so that percentiles are exact
 
 
-class Settings(BaseModel):
+class LoadSettings(BaseModel):
     """A field's name is its option's, plus the unit."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -83,7 +83,7 @@ class Settings(BaseModel):
         if self.address.user and "Authorization" in self.headers:
             raise ConvserveError("the URL and a --header both carry credentials; give one of them")
         if self.headers.keys() & {"Content-Length", "Transfer-Encoding"}:
-            raise ConvserveError("Content-Length and Transfer-Encoding follow from each picture; drop that --header")
+            raise ConvserveError("Content-Length and Transfer-Encoding follow from each image; drop that --header")
         if self.rate and self.concurrency:
             raise ConvserveError("--rate is an open loop and --concurrency a closed one; give one of them")
         if self.slo and (self.concurrency or self.shape != "steady"):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from convserve_loadtests.driver import NOTICEABLE_S, Driver, Load
-from convserve_loadtests.request_log import Floats, Outcome, Requests
+from convserve_loadtests.request_log import Floats, RequestOutcome, Requests
 from convserve_loadtests.server_time import ServerTime
 from convserve_loadtests.shapes import SOAK_CLIMB
 
@@ -14,7 +14,7 @@ PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "p99.9": 99.9, "max":
 
 
 @dataclass(frozen=True)
-class Window:
+class TimeSlice:
     """A slice of a run. Good answers count where they arrived; everything else where its request was planned."""
 
     start_s: float
@@ -50,18 +50,18 @@ class Summary:
     scored: int
     generator: Generator
     server: ServerTime | None
-    drift: dict[str, Window] | None  # a soak's first and last fifth at full load
-    timeline: list[Window]
+    drift: dict[str, TimeSlice] | None  # a soak's first and last fifth at full load
+    timeline: list[TimeSlice]
 
 
 def summarise(driver: Driver, requests: Requests, server: ServerTime | None) -> Summary:
     seconds, answers = driver.sending_s, np.sort(requests.good_arrivals())
 
-    def window(start: float, end: float) -> Window:
+    def window(start: float, end: float) -> TimeSlice:
         part, width = requests.between(start, end), end - start
         first, last = np.searchsorted(answers, [start, end]).tolist()
         rates = len(part) / width, (last - first) / width, part.failed() / width
-        return Window(start, end, *rates, _spread(part.waits()))
+        return TimeSlice(start, end, *rates, _spread(part.waits()))
 
     whole, drift = window(0, seconds), None
     if driver.load.shape == "soak" and (climb := SOAK_CLIMB * driver.load.duration_s) < seconds:
@@ -75,11 +75,11 @@ def summarise(driver: Driver, requests: Requests, server: ServerTime | None) -> 
         offered_per_s=whole.offered_per_s,
         good_per_s=whole.good_per_s,
         requests=len(requests),
-        good=requests.count(Outcome.GOOD),
-        refused=requests.count(Outcome.REFUSED),
-        timeouts=requests.count(Outcome.TIMEOUT),
-        errors=requests.count(Outcome.ERROR),
-        unsent=requests.count(Outcome.UNSENT),
+        good=requests.count(RequestOutcome.GOOD),
+        refused=requests.count(RequestOutcome.REFUSED),
+        timeouts=requests.count(RequestOutcome.TIMEOUT),
+        errors=requests.count(RequestOutcome.ERROR),
+        unsent=requests.count(RequestOutcome.UNSENT),
         faults=dict(driver.faults.most_common()),
         latency_ms=whole.latency_ms,
         top1=driver.correct / driver.scored if driver.scored else None,
@@ -106,7 +106,7 @@ def _bottleneck(driver: Driver, lag_ms: dict[str, float] | None, latency_ms: dic
         return f"it used {driver.cpu_share:.0%} of its one core; spread the load over several machines"
     if driver.held:
         return "requests had to wait for a free connection; raise --max-connections"
-    if unsent := driver.log.counts[Outcome.UNSENT]:
+    if unsent := driver.log.counts[RequestOutcome.UNSENT]:
         return f"it could not send {unsent:,} requests; check `ulimit -n` and the machine's load"
     if late and lag_ms:
         return f"1% of requests left {lag_ms['p99']:,.0f} ms late or more; give it a core of its own"

@@ -1,4 +1,4 @@
-"""The server under test: where pictures go, what it says about its model, and how one request ends."""
+"""The server under test: where images go, what it says about its model, and how one request ends."""
 
 import asyncio
 import contextlib
@@ -14,10 +14,10 @@ from pydantic import BaseModel, ValidationError
 
 from convserve.errors import ConvserveError
 from convserve.terminal import printable
-from convserve_loadtests.payloads import Classes, Picture
+from convserve_loadtests.payloads import Classes, Payload
 from convserve_loadtests.protocols import top_answer
-from convserve_loadtests.request_log import Outcome
-from convserve_loadtests.settings import Settings
+from convserve_loadtests.request_log import RequestOutcome
+from convserve_loadtests.settings import LoadSettings
 
 # What comes before one of these is the server's root, which may lie under a proxy's prefix.
 _ROUTE = re.compile(
@@ -29,27 +29,27 @@ _STREAM_ABOVE_BYTES = 2**20  # aiohttp asks for larger bodies as files, which it
 
 
 class Reply(NamedTuple):
-    outcome: Outcome
+    outcome: RequestOutcome
     answer: int | None = None  # the top class
     fault: str = ""  # the kind of failure, in a few words
     body: bytes = b""
 
 
-class ServedModel(Classes):
+class ListedModel(Classes):
     name: str
 
 
 class _Listing(BaseModel):
     default: str | None
-    models: list[ServedModel]
+    models: list[ListedModel]
 
 
 class Target:
-    def __init__(self, session: aiohttp.ClientSession, settings: Settings) -> None:
+    def __init__(self, session: aiohttp.ClientSession, settings: LoadSettings) -> None:
         self._session, self._settings = session, settings
         self._answers_readable = False
         self.route = settings.address
-        self.model: ServedModel | None = None
+        self.model: ListedModel | None = None
         self._known_route = _ROUTE.search(self.route.path)
         self._root = self.route.with_path(self.route.path[: self._known_route.start()] if self._known_route else "")
 
@@ -58,26 +58,28 @@ class Target:
         """The route, without credentials."""
         return str(self.route.with_user(None))
 
-    async def post(self, picture: Picture, seconds: float) -> Reply:
-        """Send one picture, once. Every failure of the network or the server is an outcome, never an exception."""
-        data = io.BytesIO(picture.body) if len(picture.body) > _STREAM_ABOVE_BYTES else picture.body
+    async def post(self, payload: Payload, seconds: float) -> Reply:
+        """Send one image, once. Every failure of the network or the server is an outcome, never an exception."""
+        data = io.BytesIO(payload.body) if len(payload.body) > _STREAM_ABOVE_BYTES else payload.body
         try:
             async with (
                 asyncio.timeout(seconds),
-                self._session.post(self.route, data=data, headers=picture.headers, allow_redirects=False) as response,
+                self._session.post(self.route, data=data, headers=payload.headers, allow_redirects=False) as response,
             ):
                 body = await response.read()
         except TimeoutError:
-            return Reply(Outcome.TIMEOUT, fault="no answer within --timeout")
+            return Reply(RequestOutcome.TIMEOUT, fault="no answer within --timeout")
         except aiohttp.ClientError as error:
             code = getattr(error, "errno", None)
-            return Reply(Outcome.UNSENT if code in _OUT_OF_SOCKETS else Outcome.ERROR, fault=_describe(error))
+            return Reply(
+                RequestOutcome.UNSENT if code in _OUT_OF_SOCKETS else RequestOutcome.ERROR, fault=_describe(error)
+            )
         if not 200 <= response.status < 300:
-            outcome = Outcome.REFUSED if response.status in _REFUSALS else Outcome.ERROR
+            outcome = RequestOutcome.REFUSED if response.status in _REFUSALS else RequestOutcome.ERROR
             return Reply(outcome, fault=f"HTTP {response.status}", body=body)
         if (answer := top_answer(body)) is None and self._answers_readable:
-            return Reply(Outcome.ERROR, fault="no prediction in the answer", body=body)
-        return Reply(Outcome.GOOD, answer)
+            return Reply(RequestOutcome.ERROR, fault="no prediction in the answer", body=body)
+        return Reply(RequestOutcome.GOOD, answer)
 
     async def get(self, path: str) -> bytes:
         """A page under the server's root. Empty where there is none, as on servers other than convserve."""
@@ -103,24 +105,24 @@ class Target:
                 path = f"v2/models/{self.model.name}/infer"
             self.route = (self._root / path).with_query(self.route.query)
 
-    async def try_out(self, pictures: Sequence[Picture]) -> None:
+    async def try_out(self, payloads: Sequence[Payload]) -> None:
         """Fail early on a wrong address or protocol, and learn whether a good answer holds a class that can be read."""
-        for picture in pictures[:5]:  # one damaged file is no reason to give up
-            reply = await self.post(picture, self._settings.timeout_s)
-            if reply.outcome in (Outcome.GOOD, Outcome.REFUSED):
+        for payload in payloads[:5]:  # one damaged file is no reason to give up
+            reply = await self.post(payload, self._settings.timeout_s)
+            if reply.outcome in (RequestOutcome.GOOD, RequestOutcome.REFUSED):
                 self._answers_readable = reply.answer is not None
                 return
-            if reply.outcome is Outcome.TIMEOUT:
+            if reply.outcome is RequestOutcome.TIMEOUT:
                 break
         said = f" {printable(reply.body[:200].decode(errors='replace'))}" if reply.body else ""
         raise ConvserveError(
             f"a first request to {self.name} failed ({reply.fault}{said}); "
-            "check that the server is up, the URL, --protocol and the pictures"
+            "check that the server is up, the URL, --protocol and the images"
         )
 
 
 @contextlib.asynccontextmanager
-async def connect(settings: Settings) -> AsyncIterator[Target]:
+async def connect(settings: LoadSettings) -> AsyncIterator[Target]:
     async with aiohttp.ClientSession(
         # The driver limits connections. Idle ones close before uvicorn's 5 s, so that none is reused as it is shut.
         connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),

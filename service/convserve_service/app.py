@@ -17,7 +17,7 @@ from starlette.types import ASGIApp
 from convserve.errors import ConvserveError
 from convserve_service.api.auth import PROBES
 from convserve_service.api.explain import add_view_routes
-from convserve_service.api.middleware import Observe, RequireKey, Trace
+from convserve_service.api.middleware import Observe, RequireKey, TraceRequests
 from convserve_service.api.responses import error_response
 from convserve_service.api.routes import add_model_routes, add_operations_routes, add_probes
 from convserve_service.errors import STATUSES, InternalError, RequestError
@@ -83,7 +83,7 @@ def _routes(service: Service) -> FastAPI:
 def _middleware(service: Service) -> list[Middleware]:
     """Outermost first."""
     settings = service.settings
-    layers = [Middleware(Trace, service.tracing)] if service.tracing else []
+    layers = [Middleware(TraceRequests, service.tracing)] if service.tracing else []
     layers += [Middleware(Observe, service)]
     if settings.cors_origins:
         origins = [origin.strip().rstrip("/") for origin in settings.cors_origins.split(",")]

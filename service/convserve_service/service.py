@@ -10,16 +10,16 @@ from convserve.runtime.cpus import cpu_budget
 from convserve.runtime.memory import release_freed_memory
 from convserve_service.errors import RequestError
 from convserve_service.models.discovery import ModelFile
-from convserve_service.models.served_model import Model
-from convserve_service.models.store import Store
+from convserve_service.models.served_model import ServedModel
+from convserve_service.models.store import ModelStore
 from convserve_service.scheduling.batcher import Batcher
-from convserve_service.scheduling.explain_slot import Turns
-from convserve_service.scheduling.memory_budget import Budget
+from convserve_service.scheduling.explain_slot import ExplainSlot
+from convserve_service.scheduling.memory_budget import MemoryBudget
 from convserve_service.scheduling.queue import Queue
 from convserve_service.settings import Settings, SettingsError
 from convserve_service.telemetry.metrics import Metrics
 from convserve_service.telemetry.model_metrics import ModelMetrics
-from convserve_service.telemetry.shared_counters import Ledger
+from convserve_service.telemetry.shared_counters import SharedCounters
 
 if TYPE_CHECKING:
     from convserve_service.telemetry.tracing import Tracing
@@ -39,23 +39,25 @@ class Service:
 
         self._cores = settings.cores or cpu_budget()
         self._may_fork = sys.platform == "linux" and settings.grpc_port is None and not any(map(Path.is_dir, paths))
-        self.ledger = Ledger((settings.workers or self._cores) if self._may_fork else 1)
-        self._depth_cell = self.ledger.level()
-        self.store = Store(paths, self._load)
+        self.counters = SharedCounters((settings.workers or self._cores) if self._may_fork else 1)
+        self._depth_slot = self.counters.new_gauge()
+        self.store = ModelStore(paths, self._load)
         classifiers = [model.classifier for model in self.store.every()]
         self.workers = self._choose_workers(classifiers)
-        self.ledger.keep_rows(self.workers)
+        self.counters.keep_rows(self.workers)
         self._cores = max(1, self._cores // self.workers)
         for classifier in classifiers:
             classifier.cores = self._cores
-        self.lanes = max(classifier.lanes for classifier in classifiers)
+        self.lanes = max(classifier.threads for classifier in classifiers)
 
-        self.metrics = Metrics(self.ledger, self.store)
-        self.uploads = Budget(self.ledger, settings.upload_budget_mb, "upload_budget_mb")
-        decoding = Budget(self.ledger, settings.decode_budget_mb, "decode_budget_mb")
-        self.batcher = Batcher(settings, self.lanes, self.ledger, decoding, self.tracing)
-        self.turns = Turns(self.store, settings.queue_timeout_s)
-        self.metrics.add_gauge("queue_depth", "Images waiting for a lane.", lambda: self.ledger.total(self._depth_cell))
+        self.metrics = Metrics(self.counters, self.store)
+        self.uploads = MemoryBudget(self.counters, settings.upload_budget_mb, "upload_budget_mb")
+        decoding = MemoryBudget(self.counters, settings.decode_budget_mb, "decode_budget_mb")
+        self.batcher = Batcher(settings, self.lanes, self.counters, decoding, self.tracing)
+        self.explain_slot = ExplainSlot(self.store, settings.queue_timeout_s)
+        self.metrics.add_gauge(
+            "queue_depth", "Images waiting for a lane.", lambda: self.counters.total(self._depth_slot)
+        )
         self.metrics.add_gauge("lanes", "Batches that can run at once.", lambda: self.lanes * self.workers)
         self.metrics.add_gauge("upload_bytes", "Request bodies in flight.", lambda: self.uploads.used)
         self.metrics.add_gauge("decode_bytes", "Memory reserved for decoding.", lambda: decoding.used)
@@ -84,11 +86,13 @@ class Service:
             raise RequestError("not_ready", "the server is shutting down")
         self.check_live()
 
-    def _load(self, file: ModelFile) -> Model:
+    def _load(self, file: ModelFile) -> ServedModel:
         classifier = Classifier(file.path, self.settings.device, self._cores)
-        # Models that come and go keep their counts in a ledger of their own, which goes with them.
-        metrics = ModelMetrics(self.ledger if self._may_fork else Ledger(), classifier)
-        return Model(file.name, file.version, classifier, Queue(self.settings, self.ledger, self._depth_cell), metrics)
+        # Models that come and go keep their counts in counters of their own, which go with them.
+        metrics = ModelMetrics(self.counters if self._may_fork else SharedCounters(), classifier)
+        return ServedModel(
+            file.name, file.version, classifier, Queue(self.settings, self.counters, self._depth_slot), metrics
+        )
 
     def _choose_workers(self, classifiers: list[Classifier]) -> int:
         """Threads share one queue and are the rule. Only for light models is Python's GIL the limit."""

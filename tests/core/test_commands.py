@@ -23,9 +23,9 @@ def test_every_command_has_help(name):
 
 
 def test_predict_goes_through_files_and_folders_and_past_a_bad_file(colours, tmp_path):
-    colour_folders(tmp_path / "pictures", each=1)
+    colour_folders(tmp_path / "images", each=1)
     (tmp_path / "bad.png").write_bytes(plain("red")[:50])
-    done = convserve("predict", colours, tmp_path / "bad.png", tmp_path / "pictures", "--json", status=1)
+    done = convserve("predict", colours, tmp_path / "bad.png", tmp_path / "images", "--json", status=1)
     bad, *good = map(json.loads, done.stdout.splitlines())
     assert (bad["path"], bad["code"]) == (str(tmp_path / "bad.png"), "damaged_image")
     assert [line["predictions"][0]["label"] for line in good] == ["blue", "green", "red"]

@@ -14,12 +14,12 @@ from convserve.datasets import downloads, read_dataset
 from convserve.datasets.originals import FASHION_OPENINGS
 from convserve.errors import DataError
 
-PICTURES = np.random.default_rng(0).integers(0, 256, (10, 32, 32, 3), np.uint8)
+IMAGES = np.random.default_rng(0).integers(0, 256, (10, 32, 32, 3), np.uint8)
 
 
 def cifar(folder, version):
     folder.mkdir(parents=True)
-    planes = PICTURES.transpose(0, 3, 1, 2).reshape(10, -1)
+    planes = IMAGES.transpose(0, 3, 1, 2).reshape(10, -1)
     for name, rows in {"data_batch_1": range(4), "data_batch_2": range(4, 8), "test_batch": range(8, 10)}.items():
         if version == "bin":
             (folder / f"{name}.bin").write_bytes(b"".join(bytes([row]) + planes[row].tobytes() for row in rows))
@@ -37,7 +37,7 @@ def packed(folder, archive):
 def idx(folder, labels=FASHION_OPENINGS):
     folder.mkdir(parents=True, exist_ok=True)
     for split, prefix in (("train", "train"), ("test", "t10k")):
-        for kind, array in (("images", PICTURES[:, :28, :28, 0]), ("labels", np.uint8(labels[split]))):
+        for kind, array in (("images", IMAGES[:, :28, :28, 0]), ("labels", np.uint8(labels[split]))):
             data = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">i4").tobytes() + array.tobytes()
             (folder / f"{prefix}-{kind}-idx{array.ndim}-ubyte.gz").write_bytes(gzip.compress(data))
     return folder
@@ -48,7 +48,7 @@ def test_cifar10_from_its_archive_or_its_unpacked_files(tmp_path, version):
     folder = cifar(tmp_path / "unpacked" / f"cifar-10-batches-{version}", version)
     for data in (folder, folder.parent, packed(folder, tmp_path / "cifar-10-x.tar.gz"), tmp_path):
         splits = read_dataset(data).splits
-        assert np.array_equal([sample.pixels for sample in splits["train"] + splits["test"]], PICTURES)
+        assert np.array_equal([sample.pixels for sample in splits["train"] + splits["test"]], IMAGES)
         assert [sample.name for sample in splits["test"]] == ["ship", "truck"]
 
 
@@ -66,7 +66,7 @@ def test_a_pickled_batch_cannot_run_code(tmp_path):
 def test_only_fashion_mnist_gets_its_class_names(tmp_path):
     sample = read_dataset(idx(tmp_path / "fashion")).splits["train"][1]
     assert (sample.name, sample.path.name) == ("T-shirt/top", "train-images-idx3-ubyte.gz#1")
-    assert np.array_equal(sample.pixels, PICTURES[1, :28, :28, :1])
+    assert np.array_equal(sample.pixels, IMAGES[1, :28, :28, :1])
     digits = idx(tmp_path / "digits", dict.fromkeys(("train", "test"), range(10)))
     assert read_dataset(digits).splits["train"][1].name == "1"
 

@@ -33,7 +33,7 @@ def test_encodings_and_separators(read, encoding, separator):
     "text",
     [
         CLEAN.partition("\n")[2],
-        "sep=,\nOur pictures, March\n\n" + CLEAN + ",\n\nTotal,3\n",
+        "sep=,\nOur images, March\n\n" + CLEAN + ",\n\nTotal,3\n",
         CLEAN.replace("\n", ",,\r"),
         CLEAN.replace("/", "\\"),
         CLEAN.replace("é", "e\u0301"),
@@ -72,7 +72,7 @@ def test_rows_without_a_label_are_named(read, capsys):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "no column of picture files"),
+        ("", "no column of image files"),
         (CLEAN + "img/1.jpg,bar\n", "'café' on line 2 and 'bar' on line 5"),
         ("img/1.jpg,cat,indoors\nimg/3.JPG,cat,indoors\n", "head the labels' column 'label'"),
         ("path,label,split\nimg/1.jpg,a,train\nimg/3.JPG,a,tset\n", "line 3 .* no split"),

@@ -15,7 +15,7 @@ def card(labels, class_ids=None):
     return ModelCard(labels=labels, class_ids=class_ids, resize=ResizeRule(height=8, width=8))
 
 
-def test_hidden_files_and_other_files_are_no_pictures(tmp_path):
+def test_hidden_files_and_other_files_are_no_images(tmp_path):
     clutter = [".ipynb_checkpoints/1.jpg", "__MACOSX/cat/1.jpg", "cat/._1.jpg", "cat/.DS_Store", "cat/Thumbs.db"]
     touch(tmp_path, "cat/1.JPG", "cat/indoors/2.heic", "cat/notes.txt", "LICENSE.txt", *clutter)
     (tmp_path / "cat" / "again").symlink_to(tmp_path / "cat")
@@ -78,7 +78,7 @@ def test_splits_as_archives_name_them(tmp_path, train, test):
         (["train/steam/1.jpg", "bus/1.jpg"], "may be a split, or a class like 'bus'"),
         (["train/1.jpg", "test/1.jpg"], "have no class folders"),
         (["val/cat/1.jpg", "valid/cat/1.jpg"], "both the val split"),
-        (["1.jpg"], "no class folders with pictures"),
+        (["1.jpg"], "no class folders with images"),
     ],
 )
 def test_a_layout_that_could_be_misread_is_an_error(tmp_path, files, message):

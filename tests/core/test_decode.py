@@ -65,7 +65,7 @@ def test_only_the_first_frame_counts(format):
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_pictures_are_turned_upright_once(format, orientation):
+def test_images_are_turned_upright_once(format, orientation):
     stored = scene()
     stored.getexif()[0x0112] = orientation
     data = encode(scene(), format, exif=stored.getexif().tobytes())

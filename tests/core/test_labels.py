@@ -38,7 +38,7 @@ def read(tmp_path, name, content):
         ("l.csv", "sep=;\nOur classes;;\n\nClass ID;Class Name;note\n2;sea lion;wet\n0;crème brûlée;\n1;dog;a, b\n"),
         ("l.csv", ",label,name\n0,2,sea lion\n1,0,crème brûlée\n2,1,dog\n"),
         ("l.csv", ",0\n0,crème brûlée\n1,dog\n2,sea lion\n"),
-        ("l.csv", "name,pictures\ncrème brûlée,120\ndog,80\nsea lion,95\n"),
+        ("l.csv", "name,images\ncrème brûlée,120\ndog,80\nsea lion,95\n"),
     ],
 )
 def test_every_form_gives_the_same_names(tmp_path, name, text):

@@ -27,7 +27,7 @@ def test_pixels_are_those_of_timms_own_transform(size, mode, fraction, filter):
 
 
 @pytest.mark.parametrize("orientation", range(2, 9))
-def test_a_turned_picture_is_cropped_where_the_upright_one_is(orientation):
+def test_a_turned_image_is_cropped_where_the_upright_one_is(orientation):
     stored = noise(61, 44)
     stored.getexif()[0x0112] = orientation
     rule = ResizeRule(height=24, width=30, crop_fraction=0.8)

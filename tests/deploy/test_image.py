@@ -180,11 +180,11 @@ def test_slimming_left_the_extras_and_the_other_commands_whole(image, tmp_path):
         tmp_path / "log", {"CONVSERVE_GRPC_PORT": 0, "CONVSERVE_TRACES": 1, "OTEL_SDK_DISABLED": "true"}
     ) as server:
         assert server.post("/predict", encode(scene(), "AVIF")).status == 200
-        colour_model(colour_folders(tmp_path / "work/pictures").parent / "m.onnx")
+        colour_model(colour_folders(tmp_path / "work/images").parent / "m.onnx")
         (tmp_path / "work").chmod(0o777)
         for command in (
-            "optimize /tmp/m.onnx --data /tmp/pictures --out /tmp/fast.onnx",
-            f"load {server.url} --images /tmp/pictures --duration 1 --html /tmp/load.html",
+            "optimize /tmp/m.onnx --data /tmp/images --out /tmp/fast.onnx",
+            f"load {server.url} --images /tmp/images --duration 1 --html /tmp/load.html",
         ):
             run(*image.command("convserve", *command.split(), mounts=["--bind", tmp_path / "work", "/tmp"]))
     assert (tmp_path / "work/fast.onnx").is_file()
@@ -220,10 +220,10 @@ def test_the_training_image_trains(builder, tmp_path):
     image = builder.build(EXTRAS="train")
     print(f"{image.megabytes() - builder.open('base').megabytes():.0f} MB over the base")
     scratch = tmp_path / "scratch"
-    colour_folders(scratch / "pictures", each=12)
+    colour_folders(scratch / "images", each=12)
     scratch.chmod(0o777)
     torchrun = ["torchrun", "--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}", "--module", "convserve"]
-    train = ["train", "/tmp/pictures", "--out", "/tmp/run", "--epochs", "1"]
+    train = ["train", "/tmp/images", "--out", "/tmp/run", "--epochs", "1"]
     mounts = ["--bind", scratch, "/tmp", "--perms", "1777", "--tmpfs", "/dev/shm"]
     run(*image.command(*torchrun, *train, mounts=mounts), timeout=300)
     assert (scratch / "run/model.onnx").is_file()

@@ -1,4 +1,4 @@
-"""A real Prometheus, with the real rules, scrapes a real server that gets real pictures."""
+"""A real Prometheus, with the real rules, scrapes a real server that gets real images."""
 
 import functools
 import json
@@ -46,7 +46,7 @@ class Prometheus(Server):
 
 @pytest.fixture(scope="module")
 def prometheus(real_data, tmp_path_factory):
-    """After the bundled model, served under several names, has had the test set and two kinds of other pictures."""
+    """After the bundled model, served under several names, has had the test set and two kinds of other images."""
     folder = tmp_path_factory.mktemp("monitoring")
     traffic = {
         "test-set": sorted(real_data("cifar10").glob("test/*/*")),
@@ -78,7 +78,7 @@ def prometheus(real_data, tmp_path_factory):
             wait_for(lambda: prometheus.numbers("up == 1"))
 
             (folder / "models/broken.onnx").write_text("not a model")
-            assert server.post("/predict", b"not a picture").status == 415
+            assert server.post("/predict", b"not an image").status == 415
             assert server.post("/models/flowers/predict", plain("red")).status == 200
             for name, files in traffic.items():
                 random.Random(0).shuffle(files)  # as traffic comes, not a class at a time
@@ -97,7 +97,7 @@ def filled(query, values):
 
 
 @pytest.mark.real_data
-def test_the_drift_alert_fires_on_other_pictures_and_never_on_the_test_set(prometheus):
+def test_the_drift_alert_fires_on_other_images_and_never_on_the_test_set(prometheus):
     print(prometheus.by_model("model:convserve_drift:score15m"))
     assert prometheus.by_model("convserve_confidence_count")["test-set"] == 10_000
     assert abs(prometheus.by_model("model:convserve_drift:score15m")["test-set"]) < 0.1

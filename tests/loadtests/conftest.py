@@ -8,7 +8,7 @@ import uvloop
 from aiohttp import web
 
 from convserve_loadtests.load_test import load_test
-from convserve_loadtests.settings import Settings
+from convserve_loadtests.settings import LoadSettings
 from kit import colour_folders
 
 
@@ -49,7 +49,7 @@ def stub():
 
 @pytest.fixture(scope="session")
 def pictures(tmp_path_factory):
-    """Class folders red, green and blue, of four pictures each."""
+    """Class folders red, green and blue, of four images each."""
     return colour_folders(tmp_path_factory.mktemp("pictures"))
 
 
@@ -58,7 +58,7 @@ def load(pictures):
     """(url, settings) -> the report of a short load test, run in this process."""
 
     def run(url, **options):
-        settings = Settings.checked(**{"url": url, "images": pictures, "duration_s": 0.2, **options})
+        settings = LoadSettings.checked(**{"url": url, "images": pictures, "duration_s": 0.2, **options})
         return uvloop.run(load_test(settings, threading.Event()))
 
     gc.disable()  # with PyTorch in this process, one collection takes as long as a whole run

@@ -117,7 +117,7 @@ def test_the_page_stands_alone_and_keeps_text_as_text_even_with_no_good_answer(s
     stub.answer = refuse
     stub.pages["/models"] = lambda: web.json_response({"default": name, "models": [{"name": name, "labels": ["a"]}]})
     picture = tmp_path / "<img src=x>.png"
-    picture.write_bytes(b"picture")
+    picture.write_bytes(b"image")
     write_page(load(stub.url, images=picture, rate=50, **options), tmp_path / "load.html")
     page = Page(tmp_path / "load.html")
     assert name in page.text

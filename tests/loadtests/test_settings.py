@@ -2,7 +2,7 @@ import pytest
 from aiohttp import web
 
 from convserve.errors import ConvserveError
-from convserve_loadtests.settings import Settings
+from convserve_loadtests.settings import LoadSettings
 from convserve_loadtests.thresholds import latency_bound
 
 
@@ -30,7 +30,7 @@ from convserve_loadtests.thresholds import latency_bound
 )
 def test_bad_settings_get_one_clear_line(options, message):
     with pytest.raises(ConvserveError, match=message) as caught:
-        Settings.checked(**{"url": "http://127.0.0.1:8000", "images": ".", "duration_s": 1, **options})
+        LoadSettings.checked(**{"url": "http://127.0.0.1:8000", "images": ".", "duration_s": 1, **options})
     assert "\n" not in str(caught.value)
 
 

@@ -71,12 +71,12 @@ def test_headers_are_sent_and_credentials_are_not_reported(stub, load):
     assert "hush" not in report.json()
 
 
-def test_large_pictures_arrive_whole_and_the_memory_limit_takes_a_sample(stub, load, tmp_path, capsys):
+def test_large_images_arrive_whole_and_the_memory_limit_takes_a_sample(stub, load, tmp_path, capsys):
     for number in range(3):
         (tmp_path / f"{number}.jpg").write_bytes(bytes([number]) * 2_000_000)
     assert load(stub.url, images=tmp_path, max_images_mb=5).pictures == 2
     assert {len(post[2]) for post in stub.posts} == {2_000_000}
-    assert "Using 2 of 3 pictures" in capsys.readouterr().err
+    assert "Using 2 of 3 images" in capsys.readouterr().err
 
 
 def test_a_wrong_route_fails_at_once_with_the_servers_words(stub, load):
@@ -101,6 +101,6 @@ def test_v2_needs_a_route_where_the_server_names_no_model(stub, load):
         load(stub.url, protocol="v2")
 
 
-def test_a_folder_without_pictures_is_refused(stub, load, tmp_path):
-    with pytest.raises(ConvserveError, match="has no pictures"):
+def test_a_folder_without_images_is_refused(stub, load, tmp_path):
+    with pytest.raises(ConvserveError, match="has no images"):
         load(stub.url, images=tmp_path)

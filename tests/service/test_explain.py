@@ -59,7 +59,7 @@ def test_an_explanation_has_the_prediction_the_pixels_and_the_heat(server):
     np.testing.assert_array_equal(answer["heat_map"], red)
 
 
-def test_filters_and_feature_maps_come_as_pictures_with_their_range(server):
+def test_filters_and_feature_maps_come_as_images_with_their_range(server):
     classifier = Classifier()
     name, filters = Inspector(classifier).filters()
     answer = server.get("/models/cifar/filters").json
@@ -139,7 +139,7 @@ def test_images_are_admitted_as_for_predictions(server, path):
     assert server.post(path, image).status == 200
     for code, request in {
         "empty_image": (b"",),
-        "unsupported_image": (b"no picture",),
+        "unsupported_image": (b"no image",),
         "damaged_image": (image[: len(image) // 2],),
         "image_too_large": (plain("red", (1200, 1000)),),
         "body_too_large": (bytes(1_200_000),),

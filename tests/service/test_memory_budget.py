@@ -5,14 +5,14 @@ import pytest
 from convserve import Classifier
 from convserve_service.errors import OverloadedError
 from convserve_service.scheduling.lane import Lanes
-from convserve_service.scheduling.memory_budget import Budget, Lease
+from convserve_service.scheduling.memory_budget import Lease, MemoryBudget
 from convserve_service.settings import Settings
-from convserve_service.telemetry.shared_counters import Ledger
+from convserve_service.telemetry.shared_counters import SharedCounters
 from kit import plain
 
 
 def test_a_taker_may_wait_for_room():
-    budget = Budget(Ledger(), 1, "decode_budget_mb")
+    budget = MemoryBudget(SharedCounters(), 1, "decode_budget_mb")
     budget.take(700_000)
     with pytest.raises(OverloadedError, match="--decode-budget-mb"):
         budget.take(400_000)
@@ -22,7 +22,7 @@ def test_a_taker_may_wait_for_room():
 
 
 def test_an_image_larger_than_the_budget_may_have_it_alone():
-    budget = Budget(Ledger(), 1, "decode_budget_mb")
+    budget = MemoryBudget(SharedCounters(), 1, "decode_budget_mb")
     with Lease(budget) as lease:
         lease.grow_to(2_000_000)
         lease.grow_to(3_000_000)
@@ -32,7 +32,7 @@ def test_an_image_larger_than_the_budget_may_have_it_alone():
 
 
 def test_an_image_that_finds_no_room_is_refused_alone(colours):
-    budget = Budget(Ledger(), 1, "decode_budget_mb")
+    budget = MemoryBudget(SharedCounters(), 1, "decode_budget_mb")
     budget.take(900_000)
     lanes = Lanes(Settings(queue_timeout_s=0.01), budget)
     large, small = lanes.process(Classifier(colours), [plain("red", (500, 500)), plain("blue")], 1, False).outcomes

@@ -40,7 +40,7 @@ FRAME = """(canvas, side) => {
 
 
 def test_every_sample_is_offered_and_credited():
-    script, credits, html = ((FOLDER / name).read_text() for name in ("picture.js", "samples/CREDITS.md", "index.html"))
+    script, credits, html = ((FOLDER / name).read_text() for name in ("classify.js", "samples/CREDITS.md", "index.html"))
     authors = dict(re.findall(r"\| (\w+\.jpg) \| ([^,|]+?)(?:,| \|)", credits))
     assert authors.keys() == SAMPLES.keys()
     for name, author in authors.items():
@@ -144,7 +144,7 @@ def test_upload_drop_and_paste(visit, server):
         page.evaluate(SEND_FILE, [event, base64.b64encode(plain(colour)).decode()])
         expect(top_class(page)).to_have_text(colour)
 
-    upload(page, b"no picture", "notes.txt")
+    upload(page, b"no image", "notes.txt")
     expect(page.get_by_role("alert")).to_contain_text(
         f"notes.txt: {server.post('/predict', b'no picture').json['error']}"
     )
@@ -179,8 +179,8 @@ def test_a_layer_shows_its_maps_and_its_field(visit, server):
     expect(page.locator("#filters")).to_be_hidden()
 
     field = page.locator("#field")
-    cell = field.bounding_box()["width"] / layer["output_shape"][1]
-    field.click(position={"x": 10.5 * cell, "y": 5.5 * cell})
+    slot = field.bounding_box()["width"] / layer["output_shape"][1]
+    field.click(position={"x": 10.5 * slot, "y": 5.5 * slot})
     expect(page.locator("#field-caption")).to_contain_text("(5, 10)")
     top, left = (layer["receptive_field_start"][0] + at * layer["cumulative_stride"][0] for at in (5, 10))
     size = layer["receptive_field"][0]
@@ -270,7 +270,7 @@ def test_live_traffic_counts_predictions(visit, server):
     opened = time.monotonic()
     page = ready(visit(server))
     expect(page.locator("#rate")).to_have_text("0")
-    for body in [plain("red")] * 20 + [b"no picture"] * 2:
+    for body in [plain("red")] * 20 + [b"no image"] * 2:
         server.post("/predict", body)
     expect(page.locator("#traffic-facts")).to_contain_text("Failed2")
     rate = float(page.locator("#rate").inner_text())

@@ -5,9 +5,9 @@ import pytest
 
 from convserve_service.errors import OverloadedError
 from convserve_service.scheduling import queue
-from convserve_service.scheduling.queue import Queue, Ticket
+from convserve_service.scheduling.queue import Job, Queue
 from convserve_service.settings import Settings
-from convserve_service.telemetry.shared_counters import Ledger
+from convserve_service.telemetry.shared_counters import SharedCounters
 
 
 @pytest.fixture
@@ -26,18 +26,18 @@ def on_a_loop(test):
 
 
 def queue_with(**settings):
-    ledger = Ledger()
-    return Queue(Settings(**settings), ledger, ledger.level())
+    counters = SharedCounters()
+    return Queue(Settings(**settings), counters, counters.new_gauge())
 
 
 def add(queue, images=1, tiny=False):
-    ticket = Ticket([b""] * images, top_k=1, tiny=tiny)
-    queue.add(ticket)
-    return ticket
+    job = Job([b""] * images, top_k=1, tiny=tiny)
+    queue.add(job)
+    return job
 
 
-def refused(ticket):
-    return ticket.answer.done() and isinstance(ticket.answer.exception(), OverloadedError)
+def refused(job):
+    return job.answer.done() and isinstance(job.answer.exception(), OverloadedError)
 
 
 @on_a_loop
@@ -69,7 +69,7 @@ async def test_a_burst_waits_but_lasting_overload_keeps_the_queue_short(clock):
 
     with pytest.raises(OverloadedError):
         add(queue)
-    assert [refused(ticket) for ticket in burst] == [False] * 4 + [True] * 37
+    assert [refused(job) for job in burst] == [False] * 4 + [True] * 37
     add(queue)
     with pytest.raises(OverloadedError):
         add(queue)
@@ -86,4 +86,4 @@ async def test_a_request_that_has_not_started_in_time_is_refused_whatever_the_es
     clock[0] += 5.1
     new = add(queue)
     queue.expire()
-    assert [refused(ticket) for ticket in (started, old, new)] == [False, True, False]
+    assert [refused(job) for job in (started, old, new)] == [False, True, False]

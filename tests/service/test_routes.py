@@ -10,7 +10,7 @@ from convserve import Prediction
 from convserve.model.card import Accuracy
 from convserve_service import create_app
 from convserve_service.telemetry.model_metrics import ModelMetrics
-from convserve_service.telemetry.shared_counters import Ledger
+from convserve_service.telemetry.shared_counters import SharedCounters
 from kit import colour_model, colour_probabilities, convserve, multipart, plain, serving
 
 
@@ -163,7 +163,7 @@ def test_the_reference_confidence_is_the_cards(server, tmp_path):
 
 def test_a_thousand_classes_share_a_hundred_series():
     card = SimpleNamespace(labels=[f"c{index}" for index in range(1000)], accuracy=None)
-    metrics = ModelMetrics(Ledger(), SimpleNamespace(card=card, device="cpu"))
+    metrics = ModelMetrics(SharedCounters(), SimpleNamespace(card=card, device="cpu"))
     for index in (20, 29, 999):
         metrics.count_answer(Prediction(index, "", 0.5))
     assert len(metrics.answers()) == 100

@@ -73,7 +73,7 @@ def test_overload(resnet18, real_data, factor, server_cores):
 
     result, slowest_probe = flood.result(), max(milliseconds for _, milliseconds in probes)
     refusals = [milliseconds for status, milliseconds, _ in posts if status == 503]
-    # The server answered this test's own pictures too, while the flood lasted.
+    # The server answered this test's own images too, while the flood lasted.
     own = sum(status == 200 and busy_at - 15 < moment < busy_at for status, _, moment in posts)
     good_per_s = result["good_per_s"] + own / 15
     print(

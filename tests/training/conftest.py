@@ -3,13 +3,13 @@ import pytest
 
 from convserve_training import run
 from convserve_training.checkpoint import Checkpoint
-from convserve_training.config import Choices
+from convserve_training.config import TrainOptions
 from kit import COLOURS, encode
 
 
 @pytest.fixture(scope="session")
 def noisy_folders():
-    """Fills a folder with class folders red, green and blue, of distinct 16x16 pictures."""
+    """Fills a folder with class folders red, green and blue, of distinct 16x16 images."""
 
     def fill(folder, each=20, seed=0):
         random = np.random.default_rng(seed)
@@ -33,9 +33,9 @@ def fit(monkeypatch, tmp_path_factory):
     """Train without the export, which takes seconds, and return the checkpoint."""
     monkeypatch.setattr(run, "publish", lambda *_: None)
 
-    def checkpoint(data, out=None, if_exists="refuse", **choices):
+    def checkpoint(data, out=None, if_exists="refuse", **options):
         out = out or tmp_path_factory.mktemp("run")
-        run.train(data, out, Choices(**choices), if_exists, "cpu")
+        run.train(data, out, TrainOptions(**options), if_exists, "cpu")
         return Checkpoint.load(out)
 
     return checkpoint

@@ -24,14 +24,14 @@ def test_erasing_blanks_one_box_in_every_channel():
     assert (blanked.min() > 0, blanked.median(), blanked.max()) == (True, 3 * 4 * 8, 3 * 4 * 8)
 
 
-def test_relighting_changes_each_picture_as_a_whole_and_within_bounds():
+def test_relighting_changes_each_image_as_a_whole_and_within_bounds():
     lit = relight(torch.tensor([0.0, 1.0]).expand(500, 3, 4, 2), change=0.2)
     assert (lit == lit[:, :1, :1]).all()
     brightness, contrast = lit[:, 0, 0, 0], lit[:, 0, 0, 1] - lit[:, 0, 0, 0]
     assert [*brightness.aminmax(), *contrast.aminmax()] == pytest.approx([-0.4, 0.4, 0.8, 1.2], abs=0.01)
 
 
-def test_two_epochs_show_both_sides_of_every_picture():
+def test_two_epochs_show_both_sides_of_every_image():
     first, second = (mirrored_in(epoch, 1000, seed=0) for epoch in (4, 5))
     assert (first != second).all()
     assert 400 < first.sum() < 600

@@ -38,7 +38,7 @@ def test_the_classics_have_their_known_sizes(arch, rule, classes, count):
         "conv(3x3x4), average pool 2x3 pad 1, flatten, dense 7, bn, dropout 0.1, dense 5",
     ],
 )
-def test_every_network_takes_a_picture_that_is_not_square(arch):
+def test_every_network_takes_an_image_that_is_not_square(arch):
     assert build(arch, ResizeRule(height=32, width=48), 5)(torch.rand(2, 3, 32, 48)).shape == (2, 5)
 
 
@@ -82,7 +82,7 @@ def test_a_layer_that_does_not_fit_is_named_with_its_arithmetic(arch, message):
         build(arch, CIFAR, 10)
 
 
-def test_a_320x240_picture_has_10800_hog_values_and_a_colour_histogram():
+def test_a_320x240_image_has_10800_hog_values_and_a_colour_histogram():
     assert HogFeatures()(torch.rand(1, 3, 240, 320)).shape == (1, 10_800 + 24)
 
 
@@ -95,7 +95,7 @@ def test_hog_votes_for_the_bins_beside_a_gradient(degrees, bins):
     assert cell[bins].tolist() == pytest.approx([cell.max().item()] * len(bins), abs=1e-3)
 
 
-def test_the_stem_turns_smooth_pictures_into_uncorrelated_channels():
+def test_the_stem_turns_smooth_images_into_uncorrelated_channels():
     torch.manual_seed(0)
     images, network = torch.randn(200, 3, 16, 16).cumsum(2).cumsum(3), build("small", CIFAR, 10)
     whitened.whiten(network, images)

@@ -5,7 +5,7 @@ import pytest
 from convserve import Classifier
 from convserve.datasets import class_samples
 from convserve.evaluation import evaluate
-from convserve_training.config import Choices
+from convserve_training.config import TrainOptions
 from convserve_training.run import train
 from kit import serving
 
@@ -16,7 +16,7 @@ FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fa
 
 def test_a_few_hundred_photos_with_no_options_give_a_model_that_serves(real_data, tmp_path):
     flowers = real_data("flowers")
-    model = train(flowers, tmp_path, Choices())
+    model = train(flowers, tmp_path, TrainOptions())
     photos = sorted(flowers.glob("val/*/*"))[::10]
     with serving(model) as server:
         labels = [server.post("/predict", photo.read_bytes()).json["predictions"][0]["label"] for photo in photos]
@@ -27,7 +27,7 @@ def test_a_few_hundred_photos_with_no_options_give_a_model_that_serves(real_data
 
 
 def test_one_epoch_on_the_original_fashion_mnist_files(tmp_path):
-    card = Classifier(train(FASHION_MNIST, tmp_path, Choices(epochs=1))).card
+    card = Classifier(train(FASHION_MNIST, tmp_path, TrainOptions(epochs=1))).card
     assert (card.resize.shape, card.accuracy.images, "Ankle boot" in card.labels) == ((28, 28, 1), 10_000, True)
     assert card.accuracy.top1 >= 0.89
     assert card.accuracy.confidence == pytest.approx(card.accuracy.top1, abs=0.02)

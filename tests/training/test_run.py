@@ -17,7 +17,7 @@ from convserve.errors import DataError
 from convserve_export.from_torch.source import Normalise
 from convserve_training import loop, time_budget
 from convserve_training.checkpoint import Checkpoint
-from convserve_training.config import Choices
+from convserve_training.config import TrainOptions
 from convserve_training.optim.temperature import Score
 from convserve_training.run import train
 from convserve_training.run_folder import claim
@@ -32,7 +32,7 @@ def same_weights(one, other, tolerance=0.0):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, paint):
     run = tmp_path_factory.mktemp("finished")
-    train(paint, run, Choices("small", epochs=10), device="cpu")
+    train(paint, run, TrainOptions("small", epochs=10), device="cpu")
     return run
 
 
@@ -142,7 +142,7 @@ def test_fp16_learns_through_its_loss_scaler(paint, fit):
     assert fit(paint, arch="mlp", epochs=3, precision="fp16").history[-1].val_top1 == 1
 
 
-def test_the_default_network_follows_the_pictures(paint, fit, tmp_path, capsys):
+def test_the_default_network_follows_the_images(paint, fit, tmp_path, capsys):
     for file in shutil.copytree(paint, tmp_path / "grey").glob("*/*"):
         with Image.open(file) as picture:
             picture.convert("L").save(file)
@@ -163,7 +163,7 @@ def test_a_list_of_layers_prints_its_report_before_training(paint, fit, capsys):
 
 
 def test_hog_exports_and_classifies(paint, tmp_path):
-    classifier = Classifier(train(paint, tmp_path, Choices("hog"), device="cpu"))
+    classifier = Classifier(train(paint, tmp_path, TrainOptions("hog"), device="cpu"))
     assert classifier.card.accuracy.top1 == 1
 
 

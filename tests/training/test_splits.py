@@ -56,7 +56,7 @@ def test_an_unreadable_file_is_named_and_every_other_keeps_its_pixels_and_class(
     assert [CARD.labels[index] for index in train.classes] == [sample.path.parent.name for sample in train.samples]
 
 
-def test_pictures_are_decoded_again_only_when_a_file_changes(paint, split, tmp_path, monkeypatch):
+def test_images_are_decoded_again_only_when_a_file_changes(paint, split, tmp_path, monkeypatch):
     data, decodes = shutil.copytree(paint, tmp_path / "data"), []
     first = split(data).fingerprint()
     monkeypatch.setattr(cache, "to_pixels", lambda *given: decodes.append(1) or to_pixels(*given))
@@ -81,9 +81,9 @@ def test_imbalance_and_duplicates_are_reported(noisy_folders, split, tmp_path):
     shutil.copy(train / "red/0.png", test / "red/leak.png")
     shutil.copy(train / "red/1.png", train / "green/0.png")
     imbalance, conflict, leak = split(tmp_path).findings
-    assert "has 9 training pictures and 'blue' has 3" in imbalance
+    assert "has 9 training images and 'blue' has 3" in imbalance
     assert f"{train / 'green/0.png'} = {train / 'red/1.png'}" in conflict
-    assert leak.startswith("1 of 7 test pictures")
+    assert leak.startswith("1 of 7 test images")
     assert f"{test / 'red/leak.png'} = {train / 'red/0.png'}" in leak
 
 
@@ -93,8 +93,8 @@ def test_imbalance_and_duplicates_are_reported(noisy_folders, split, tmp_path):
         (lambda train: [shutil.rmtree(train / name) for name in ("red", "green")], "one class"),
         (lambda train: shutil.rmtree(train / "red"), "no class called 'red'"),
         (lambda train: shutil.rmtree(train), "no train split"),
-        (lambda train: [file.write_text("x") for file in train.glob("red/*")], "class 'red' has no readable picture"),
-        (lambda train: [file.write_text("x") for file in train.glob("*/*")], "are not pictures"),
+        (lambda train: [file.write_text("x") for file in train.glob("red/*")], "class 'red' has no readable image"),
+        (lambda train: [file.write_text("x") for file in train.glob("*/*")], "are not images"),
         (lambda train: [file.unlink() for file in train.glob("*/1.png")], "none to validate on"),
     ],
 )

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from convserve.errors import ConvserveError, DataError
 from convserve.files import replacing
 from convserve.model.card import ModelCard
-from convserve_export.from_torch.source import Source
+from convserve_export.from_torch.source import TorchSource
 from convserve_training import networks
 from convserve_training.recipe import Recipe
 
@@ -44,7 +44,7 @@ class Checkpoint:
     def epochs_done(self) -> int:
         return self.history[-1].number if self.history else 0
 
-    def source(self) -> Source:
+    def source(self) -> TorchSource:
         """The kept epoch's network, with its temperature folded into the head."""
         kept, network = self.history[self.kept], copy.deepcopy(self.network)
         if self.kept_weights:
@@ -53,7 +53,7 @@ class Checkpoint:
             parameter.data /= kept.temperature
         provenance = self.card.provenance | {"epochs": kept.number, "temperature": round(kept.temperature, 4)}
         card = self.card.model_copy(update={"provenance": provenance})
-        return Source(network.eval(), self.recipe.mean, self.recipe.std, card)
+        return TorchSource(network.eval(), self.recipe.mean, self.recipe.std, card)
 
     def contents(self) -> dict[str, Any]:
         """Only tensors and plain values, which load without running code."""

@@ -11,11 +11,11 @@ import typer
 from convserve.errors import ConvserveError
 from convserve.runtime.memory import keep_all_freed_memory
 from convserve.terminal import printable
-from convserve_training.config import Choices, Precision, parse_size
+from convserve_training.config import Precision, TrainOptions, parse_size
 
 _ARCH_HELP = (
     "small, medium, lenet, alexnet, linear, mlp, hog, any timm name, or layers such as 'conv 5x5x16, pool, conv, pool, "
-    "dense'. Default: small (grey) or medium (colour) for pictures up to 64 px, else a pretrained ViT-S."
+    "dense'. Default: small (grey) or medium (colour) for images up to 64 px, else a pretrained ViT-S."
 )
 
 
@@ -61,14 +61,14 @@ def command(
     if resume and overwrite:
         raise ConvserveError("choose one of --resume and --overwrite")
     shape = None if size is None else parse_size(size)
-    choices = Choices(arch, pretrained, shape, epochs, minutes, batch_size, learning_rate, flip, precision, seed)
+    options = TrainOptions(arch, pretrained, shape, epochs, minutes, batch_size, learning_rate, flip, precision, seed)
 
     from convserve_training.run import train
     from convserve_training.run_folder import PAGE  # PyTorch takes seconds to import; --help should not
 
     keep_all_freed_memory()
     if model := train(
-        data, out, choices, "resume" if resume else "overwrite" if overwrite else "refuse", device, started
+        data, out, options, "resume" if resume else "overwrite" if overwrite else "refuse", device, started
     ):
         print(printable(f"Wrote {model} and {out / PAGE} in {time.monotonic() - started:.0f} s"))
         print(printable(f"Serve it with: convserve serve {shlex.quote(str(model))}"))

@@ -11,7 +11,7 @@ Size = tuple[int, int]  # width, height
 
 
 @dataclass
-class Choices:
+class TrainOptions:
     """None leaves a setting to the data or, on resuming, to the checkpoint. `Recipe` has fields of the same names."""
 
     arch: str | None = None

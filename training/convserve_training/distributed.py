@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeVar
 
 import torch
-from torch import distributed, nn
+import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from convserve.errors import DeviceError
@@ -19,12 +20,12 @@ from convserve_training.config import Precision
 T = TypeVar("T")
 TorchDevice = Literal["auto", "cpu", "cuda"]
 
-# The others wait while the leader decodes, which may take hours. torchrun ends them all if one dies.
+# The others wait while the main process decodes, which may take hours. torchrun ends them all if one dies.
 PATIENCE = datetime.timedelta(days=1)
 
 
 @dataclass
-class Team:
+class Distributed:
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -33,28 +34,28 @@ class Team:
     @classmethod
     @contextlib.contextmanager
     def join(cls, device: TorchDevice) -> Iterator[Self]:
-        """Only the leader's notes are shown."""
+        """Only the main process's notes are shown."""
         rank, size, local_rank, local_size = _torchrun_ranks()
         gpus = 0 if device == "cpu" else torch.cuda.device_count() if torch.cuda.is_available() else 0
         if device == "cuda" and not gpus:
             raise DeviceError("device cuda was asked for, but PyTorch finds no usable GPU; use --device cpu")
         if 0 < gpus < local_size:
             raise DeviceError(f"torchrun started {local_size} processes for {gpus} GPUs; start one for each GPU")
-        team = cls(torch.device("cuda", local_rank) if gpus else torch.device("cpu"), rank, size, local_rank)
+        distributed = cls(torch.device("cuda", local_rank) if gpus else torch.device("cpu"), rank, size, local_rank)
         torch.set_num_threads(max(1, cpu_budget() // local_size))
         if gpus:
-            torch.cuda.set_device(team.device)
+            torch.cuda.set_device(distributed.device)
             torch.backends.cudnn.deterministic = True  # so that a seed repeats a run
         with contextlib.ExitStack() as stack:
             if size > 1:
-                distributed.init_process_group("nccl" if gpus else "gloo", timeout=PATIENCE)
-                stack.callback(distributed.destroy_process_group)
-            if not team.leads:
+                dist.init_process_group("nccl" if gpus else "gloo", timeout=PATIENCE)
+                stack.callback(dist.destroy_process_group)
+            if not distributed.is_main:
                 stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
-            yield team
+            yield distributed
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def number_type(self, precision: Precision) -> torch.dtype:
@@ -70,32 +71,32 @@ class Team:
         return torch.autocast(self.device.type, None if dtype == torch.float32 else dtype, dtype != torch.float32)
 
     def synchronised(self, network: nn.Module) -> nn.Module:
-        """`network`, with its gradients averaged over the team."""
+        """`network`, with its gradients averaged over the processes."""
         return DistributedDataParallel(network) if self.size > 1 else network
 
     def share_buffers(self, network: nn.Module) -> None:
-        """Give all the leader's batch statistics, which are the ones that are saved."""
+        """Give all the main process's batch statistics, which are the ones that are saved."""
         for buffer in network.buffers() if self.size > 1 else ():
-            distributed.broadcast(buffer, 0)
+            dist.broadcast(buffer, 0)
 
-    def agree(self, value: T) -> T:
-        """The leader's `value`."""
+    def broadcast(self, value: T) -> T:
+        """The main process's `value`."""
         box = [value]
         if self.size > 1:
-            distributed.broadcast_object_list(box, 0)
+            dist.broadcast_object_list(box, 0)
         return box[0]
 
     def gather(self, value: T) -> list[T]:
         """Everyone's `value`, in the order of their ranks."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            distributed.all_gather_object(values, value)
+            dist.all_gather_object(values, value)
         return values
 
     @contextlib.contextmanager
-    def in_turn(self) -> Iterator[None]:
-        """The leader first, then one process on each other machine, then the rest, who find the files made."""
-        turn = 0 if self.leads else 1 if self.local_rank == 0 else 2
+    def main_first(self) -> Iterator[None]:
+        """The main process first, then one process on each other machine, then the rest, who find the files made."""
+        turn = 0 if self.is_main else 1 if self.local_rank == 0 else 2
         for _ in range(turn):
             self.gather(None)  # returns once all have called it
         yield

@@ -13,9 +13,9 @@ from convserve.errors import DataError
 from convserve.terminal import note, progress
 from convserve_training.checkpoint import Checkpoint, Epoch
 from convserve_training.data.augmentation import augment, erase, mirrored_in, relight
-from convserve_training.data.cache import Pictures
-from convserve_training.data.splits import Splits
-from convserve_training.device_model import Runner
+from convserve_training.data.cache import CachedImages
+from convserve_training.data.splits import TrainingSplits
+from convserve_training.device_model import DeviceModel
 from convserve_training.networks import family, whitened
 from convserve_training.optim.head import fit_head
 from convserve_training.optim.optimisers import Optimisers
@@ -24,42 +24,44 @@ from convserve_training.optim.temperature import Score, score
 # Mending fewer than 5 of 5 mistakes would happen by chance more than once in 20 times.
 MISTAKES_TO_SHOW_A_GAIN = 5
 PATIENCE_EPOCHS = 2
-# Distortions guard against learning pictures by heart, which takes some epochs. The end is spent on true pictures.
+# Distortions guard against learning images by heart, which takes some epochs. The end is spent on true images.
 EPOCHS_BEFORE_DISTORTING, DISTORTING_UNTIL = 6, 0.9
 SHORT_RUN_EPOCHS = 16  # a shorter run loses more by them than it gains
 WHITENING_PIXELS = 1_000_000
 
 
-def start(state: Checkpoint, splits: Splits, runner: Runner) -> None:
+def start(state: Checkpoint, splits: TrainingSplits, device_model: DeviceModel) -> None:
     """Set what can be computed from the data outright: a whitening stem, or a head."""
     recipe, started = state.recipe, time.monotonic()
     if family(recipe.arch) == "whitened":
         every = math.ceil(len(splits.train) * math.prod(recipe.size) / WHITENING_PIXELS)
-        whitened.whiten(state.network, runner.inputs(splits.train, torch.arange(0, len(splits.train), every)))
+        whitened.whiten(state.network, device_model.inputs(splits.train, torch.arange(0, len(splits.train), every)))
     if recipe.starts_from_features:
-        result = fit_head(runner, splits.train, splits.val)
+        result = fit_head(device_model, splits.train, splits.val)
         _record(state, 0, None, result, started)
         state.kept = 0
         if recipe.epochs == 0:
             state.progress = 1.0
-        elif recipe.gives_up and (mistakes := round((1 - result.top1) * len(splits.val))) < MISTAKES_TO_SHOW_A_GAIN:
+        elif (
+            recipe.early_stopping and (mistakes := round((1 - result.top1) * len(splits.val))) < MISTAKES_TO_SHOW_A_GAIN
+        ):
             note(f"No fine-tuning: with {mistakes} wrong, validation could not show a gain. --epochs tries it anyway.")
             state.progress = 1.0
 
 
-def epochs(state: Checkpoint, splits: Splits, runner: Runner) -> Iterator[None]:
+def epochs(state: Checkpoint, splits: TrainingSplits, device_model: DeviceModel) -> Iterator[None]:
     """Train for what is left of the schedule. Yields after each epoch, when `state` is ready to be saved."""
     recipe = state.recipe
-    optimisers = Optimisers(runner, len(splits.train))
+    optimisers = Optimisers(device_model, len(splits.train))
     optimisers.restore(state.optimisers)
-    model = runner.team.synchronised(state.network)
+    model = device_model.distributed.synchronised(state.network)
     while state.progress < 1:
         number, started = state.epochs_done + 1, time.monotonic()
         if recipe.starts_from_features and state.kept_weights is None:
             state.kept_weights = {name: value.cpu().clone() for name, value in state.network.state_dict().items()}
-        loss = _one_epoch(state, splits.train, runner, model, optimisers)
-        runner.team.share_buffers(state.network)
-        result = runner.team.agree(score(runner.outputs(splits.val), splits.val.classes))
+        loss = _one_epoch(state, splits.train, device_model, model, optimisers)
+        device_model.distributed.share_buffers(state.network)
+        result = device_model.distributed.broadcast(score(device_model.outputs(splits.val), splits.val.classes))
         if not math.isfinite(loss + result.loss):
             raise DataError(
                 f"training diverged in epoch {number}; try a --learning-rate below {recipe.learning_rate:.2g}"
@@ -69,7 +71,7 @@ def epochs(state: Checkpoint, splits: Splits, runner: Runner) -> Iterator[None]:
         kept = state.history[state.kept]
         if not recipe.starts_from_features or (result.loss < kept.val_loss and result.top1 >= kept.val_top1):
             state.kept, state.kept_weights = len(state.history) - 1, None
-        elif recipe.gives_up and number - kept.number >= PATIENCE_EPOCHS:
+        elif recipe.early_stopping and number - kept.number >= PATIENCE_EPOCHS:
             state.progress = 1.0
         state.optimisers = optimisers.states()
         if state.progress >= 1:  # a finished run keeps only what it exports
@@ -78,14 +80,16 @@ def epochs(state: Checkpoint, splits: Splits, runner: Runner) -> Iterator[None]:
         yield
 
 
-def _one_epoch(state: Checkpoint, train: Pictures, runner: Runner, model: nn.Module, optimisers: Optimisers) -> float:
+def _one_epoch(
+    state: Checkpoint, train: CachedImages, device_model: DeviceModel, model: nn.Module, optimisers: Optimisers
+) -> float:
     """Return the mean loss. It stops early when the time is up."""
-    recipe, team, epoch = state.recipe, runner.team, state.epochs_done
+    recipe, distributed, epoch = state.recipe, device_model.distributed, state.epochs_done
     clock_zero = time.monotonic() - sum(entry.seconds for entry in state.history if entry.number)
     # All that is random in an epoch comes from these seeds, so a resumed run draws what an unbroken one would.
     torch.manual_seed(_mixed(recipe.seed, epoch))
     batches = torch.randperm(len(train)).tensor_split(max(1, len(train) // recipe.batch_size))
-    torch.manual_seed(_mixed(recipe.seed, epoch, team.rank))
+    torch.manual_seed(_mixed(recipe.seed, epoch, distributed.rank))
     mirrored = mirrored_in(epoch, len(train), recipe.seed) & recipe.flip
     model.train()
     if recipe.pretrained:  # the head was fitted under the published statistics, and small batches give worse ones
@@ -95,21 +99,23 @@ def _one_epoch(state: Checkpoint, train: Pictures, runner: Runner, model: nn.Mod
 
     losses = []
     for step, batch in enumerate(progress(batches, len(batches), f"Epoch {epoch + 1}"), start=1):
-        mine = batch[team.rank :: team.size]
-        images = _varied(runner.inputs(train, mine), mirrored[mine], state, epoch + (step - 1) / len(batches))
-        with team.autocast(recipe.precision):
+        mine = batch[distributed.rank :: distributed.size]
+        images = _varied(device_model.inputs(train, mine), mirrored[mine], state, epoch + (step - 1) / len(batches))
+        with distributed.autocast(recipe.precision):
             logits = model(images)
-        classes = train.classes[mine].to(team.device)
+        classes = train.classes[mine].to(distributed.device)
         loss = cross_entropy(logits.float(), classes, label_smoothing=optimisers.label_smoothing)
         optimisers.step(loss, state.progress)
         losses.append(loss.detach())
 
         state.progress = (epoch + step / len(batches)) / (recipe.epochs or math.inf)
         if recipe.training_s:
-            state.progress = team.agree(max(state.progress, (time.monotonic() - clock_zero) / recipe.training_s))
+            state.progress = distributed.broadcast(
+                max(state.progress, (time.monotonic() - clock_zero) / recipe.training_s)
+            )
         if state.progress >= 1:
             break
-    return sum(team.gather(torch.stack(losses).mean().item())) / team.size
+    return sum(distributed.gather(torch.stack(losses).mean().item())) / distributed.size
 
 
 def _varied(images: Tensor, mirrored: Tensor, state: Checkpoint, epochs_done: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Choosing a network and a recipe, from the training pictures and from what the user asked for."""
+"""Choosing a network and a recipe, from the training images and from what the user asked for."""
 
 import dataclasses
 import math
@@ -18,7 +18,7 @@ from convserve.terminal import printable
 from convserve_export.from_torch.timm import create_pretrained, published_config, resize_rule
 from convserve_training import networks
 from convserve_training.checkpoint import Checkpoint
-from convserve_training.config import Choices, Size
+from convserve_training.config import Size, TrainOptions
 from convserve_training.data.cache import decoded
 from convserve_training.data.splits import training_samples
 from convserve_training.networks import family, hog
@@ -26,7 +26,7 @@ from convserve_training.optim.muon import muon_rate
 from convserve_training.recipe import Recipe
 
 PHOTO_BACKBONE = "timm/vit_small_patch16_224.augreg_in21k_ft_in1k"
-SMALL_PICTURE_PX = 64
+SMALL_IMAGE_PX = 64
 MIN_SIDE_PX = 16  # `small` halves its input three times
 MAX_HOG_PX = 320
 FEWEST_STEPS, MOST_EPOCHS = 500, 60  # little data still needs some hundreds of steps
@@ -45,7 +45,7 @@ class _Defaults(NamedTuple):
 _DEFAULTS = {
     "small": _Defaults(5, 256, None, 1 / 32, erase=0.3),
     "medium": _Defaults(50, 256, None, 1 / 12, zoom=1.3, lighting=0.2, erase=0.3),
-    "linear": _Defaults(10, 256, 1e-3, 0),  # without convolution, a shifted picture is a different one
+    "linear": _Defaults(10, 256, 1e-3, 0),  # without convolution, a shifted image is a different one
     "mlp": _Defaults(10, 256, 1e-3, 0),
     "hog": _Defaults(0, 256, 1e-3, 0),
     "alexnet": _Defaults(10, 256, 5e-4, 1 / 16),
@@ -55,40 +55,40 @@ _DEFAULTS = {
 }
 
 
-def plan(dataset: Dataset, choices: Choices, processes: int) -> Checkpoint:
+def plan(dataset: Dataset, options: TrainOptions, processes: int) -> Checkpoint:
     """A run that has not started."""
-    samples, seed = training_samples(dataset), choices.seed or 0
+    samples, seed = training_samples(dataset), options.seed or 0
     labels = sorted({sample.name for sample in samples})
     glance = random.Random(0).sample(samples, min(len(samples), 400))
     typical = _typical_size(glance)
     torch.manual_seed(seed)
 
-    arch = choices.arch
-    if arch is None and (choices.pretrained or (max(typical) > SMALL_PICTURE_PX and choices.pretrained is None)):
+    arch = options.arch
+    if arch is None and (options.pretrained or (max(typical) > SMALL_IMAGE_PX and options.pretrained is None)):
         arch = PHOTO_BACKBONE
-    pretrained = arch is not None and family(arch) == "timm" and choices.pretrained is not False
-    if choices.pretrained and not pretrained:
+    pretrained = arch is not None and family(arch) == "timm" and options.pretrained is not False
+    if options.pretrained and not pretrained:
         raise ModelError(f"{arch} has no pretrained weights; leave out --pretrained, or give a timm name")
     if arch is not None and family(arch) == "timm":
-        network, rule, mean, std = _from_timm(arch, pretrained, choices.size, len(labels))
+        network, rule, mean, std = _from_timm(arch, pretrained, options.size, len(labels))
     else:
-        rule, mean, std = _own_input(arch, choices.size or _own_size(arch, typical), glance)
-        arch = arch or ("small" if rule.channels == 1 else "medium")  # grey pictures hold less to learn
+        rule, mean, std = _own_input(arch, options.size or _own_size(arch, typical), glance)
+        arch = arch or ("small" if rule.channels == 1 else "medium")  # grey images hold less to learn
         network = networks.build(arch, rule, len(labels))
 
     usual = _DEFAULTS["fine-tuning"] if pretrained else _DEFAULTS.get(arch) or _DEFAULTS[family(arch)]
-    batch_size = choices.batch_size or max(2 * processes, min(usual.batch_size * processes, max(8, len(samples) // 16)))
+    batch_size = options.batch_size or max(2 * processes, min(usual.batch_size * processes, max(8, len(samples) // 16)))
     epochs = usual.epochs
     if epochs and not pretrained:
         epochs = max(epochs, min(MOST_EPOCHS, FEWEST_STEPS * batch_size // len(samples)))
-    steps = (choices.epochs or epochs) * len(samples) / batch_size
+    steps = (options.epochs or epochs) * len(samples) / batch_size
     scale = math.sqrt(batch_size / usual.batch_size)
     rate = usual.learning_rate * scale if usual.learning_rate else muon_rate(arch, steps)
     defaults = Recipe(
         arch=arch,
         pretrained=pretrained,
         size=(rule.width, rule.height),
-        epochs=None if choices.minutes else epochs,
+        epochs=None if options.minutes else epochs,
         minutes=None,
         batch_size=batch_size,
         learning_rate=rate,
@@ -101,9 +101,9 @@ def plan(dataset: Dataset, choices: Choices, processes: int) -> Checkpoint:
         zoom=usual.zoom,
         lighting=usual.lighting,
         erase=usual.erase,
-        gives_up=pretrained and choices.epochs is None and choices.minutes is None,
+        early_stopping=pretrained and options.epochs is None and options.minutes is None,
     )
-    recipe = defaults.model_copy(update={k: v for k, v in dataclasses.asdict(choices).items() if v is not None})
+    recipe = defaults.model_copy(update={k: v for k, v in dataclasses.asdict(options).items() if v is not None})
     if recipe.epochs == 0 and not recipe.starts_from_features:
         raise DataError(f"--epochs is 0, but {arch} starts untrained and needs at least 1")
     settings = recipe.model_dump(include={"arch", "pretrained", "batch_size", "flip", "seed"})
@@ -124,18 +124,18 @@ def _from_timm(
 
 def _own_size(arch: str | None, typical: Size) -> Size:
     if arch in ("lenet", "alexnet"):
-        return (227, 227) if arch == "alexnet" and max(typical) > SMALL_PICTURE_PX else (32, 32)
-    shrink = max(1, max(typical) / (MAX_HOG_PX if arch == "hog" else SMALL_PICTURE_PX))
+        return (227, 227) if arch == "alexnet" and max(typical) > SMALL_IMAGE_PX else (32, 32)
+    shrink = max(1, max(typical) / (MAX_HOG_PX if arch == "hog" else SMALL_IMAGE_PX))
     least = 1 if arch and family(arch) == "layers" else MIN_SIDE_PX
     return max(least, round(typical[0] / shrink)), max(least, round(typical[1] / shrink))
 
 
 def _own_input(arch: str | None, size: Size, glance: list[Sample]) -> tuple[ResizeRule, list[float], list[float]]:
-    """One channel if the pictures are grey, and their own mean and deviation."""
+    """One channel if the images are grey, and their own mean and deviation."""
     if min(size) < hog.CELL_PX and (arch is None or family(arch) != "layers"):
         raise ModelError(f"--size is {size[0]}x{size[1]}; this network needs at least {hog.CELL_PX} pixels a side")
     rule = ResizeRule(width=size[0], height=size[1])
-    every = max(1, max(size) // SMALL_PICTURE_PX)
+    every = max(1, max(size) // SMALL_IMAGE_PX)
     seen = np.array([each[::every, ::every] for each in decoded(glance, rule) if not isinstance(each, ImageError)])
     if (seen == seen[..., :1]).all():
         seen, rule = seen[..., :1], rule.model_copy(update={"channels": 1})
@@ -156,6 +156,6 @@ def _typical_size(glance: list[Sample]) -> Size:
         if len(sizes) == 15:
             break
     if not sizes:
-        raise DataError(f"{glance[0].path} and the {len(glance) - 1} other files that were tried are not pictures")
+        raise DataError(f"{glance[0].path} and the {len(glance) - 1} other files that were tried are not images")
     widths, heights = zip(*sizes, strict=True)
     return statistics.median_low(widths), statistics.median_low(heights)

@@ -1,12 +1,14 @@
 """The settings of a run, fixed when it starts."""
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
 from convserve_training.config import Precision, Size
 from convserve_training.networks import family
 
 
 class Recipe(BaseModel):
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     arch: str
     pretrained: bool
     size: Size
@@ -22,8 +24,9 @@ class Recipe(BaseModel):
     shift: float  # the largest random shift, as a share of the side
     zoom: float  # the largest random enlargement
     lighting: float  # the largest random change of contrast, as a share
-    erase: float  # the side of the square that is blanked at random, as a share of the picture's
-    gives_up: bool  # fine-tuning is skipped or stopped where validation shows no gain
+    erase: float  # the side of the square that is blanked at random, as a share of the image's
+    # Fine-tuning is skipped or stopped where validation shows no gain. The alias is its name in checkpoints.
+    early_stopping: bool = Field(alias="gives_up")
     data_fingerprint: str = ""
     training_s: float | None = None  # what `minutes` leaves for the epochs
 

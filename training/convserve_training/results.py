@@ -11,16 +11,16 @@ from convserve.runtime.classifier import Classifier
 from convserve.terminal import note, printable
 from convserve_export.from_torch.exporter import export
 from convserve_training.checkpoint import Checkpoint
-from convserve_training.data.splits import Splits
-from convserve_training.distributed import Team
+from convserve_training.data.splits import TrainingSplits
+from convserve_training.distributed import Distributed
 from convserve_training.run_folder import MODEL, PAGE, REPORT, SCRATCH
 
 
-def publish(state: Checkpoint, splits: Splits, run: Path, team: Team) -> None:
+def publish(state: Checkpoint, splits: TrainingSplits, run: Path, distributed: Distributed) -> None:
     """The files are made in the scratch folder, so a server that watches `run` sees only the finished model."""
     scratch = run / SCRATCH
     export(state.source(), scratch / MODEL)
-    classifier = Classifier(scratch / MODEL, "cpu" if team.device.type == "cpu" else "auto")
+    classifier = Classifier(scratch / MODEL, "cpu" if distributed.device.type == "cpu" else "auto")
     result = evaluate(classifier, splits.scored)
     sections = {"Training": _training(state, splits)}
     if splits.findings:
@@ -41,15 +41,15 @@ def publish(state: Checkpoint, splits: Splits, run: Path, team: Team) -> None:
     state.save(run)
     for name in (REPORT, PAGE, MODEL):
         (scratch / name).replace(run / name)
-    note(f"Top-1 {result.top1:.2%} on {result.images:,} pictures of {splits.scored_name}")
+    note(f"Top-1 {result.top1:.2%} on {result.images:,} images of {splits.scored_name}")
 
 
-def _training(state: Checkpoint, splits: Splits) -> str:
+def _training(state: Checkpoint, splits: TrainingSplits) -> str:
     recipe, history, kept = state.recipe, state.history, state.history[state.kept]
     facts = {
         "Network": recipe.arch + (", pretrained" if recipe.pretrained else ""),
         "Input": "{}x{}".format(*recipe.size),
-        "Pictures": f"{len(splits.train):,} to train on, {len(splits.val):,} to validate on",
+        "CachedImages": f"{len(splits.train):,} to train on, {len(splits.val):,} to validate on",
         "Kept": f"epoch {kept.number} of {state.epochs_done}" if kept.number else "the head fitted on features",
         "Validation top-1": f"{kept.val_top1:.1%}",
         "Temperature": f"{kept.temperature:.2f}",

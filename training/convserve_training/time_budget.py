@@ -2,11 +2,11 @@
 
 import time
 
-from convserve.evaluation.shifts import DISTANCES_PX, pictures_tried
+from convserve.evaluation.shifts import DISTANCES_PX, images_tried
 from convserve.terminal import note
 from convserve_training.checkpoint import Checkpoint
-from convserve_training.data.splits import Splits
-from convserve_training.device_model import Runner
+from convserve_training.data.splits import TrainingSplits
+from convserve_training.device_model import DeviceModel
 
 # Rough costs of what follows the last epoch.
 FINISHING_S = 4.0  # starting the exporter, drawing the report
@@ -17,24 +17,26 @@ DECODE_S = 0.0001
 LEAST_SHARE = 0.1
 
 
-def allot(state: Checkpoint, splits: Splits, runner: Runner, budget_s: float, started: float) -> tuple[float, float]:
+def time_budget(
+    state: Checkpoint, splits: TrainingSplits, device_model: DeviceModel, budget_s: float, started: float
+) -> tuple[float, float]:
     """The seconds left for the epochs, and about how many steps that is. `started` is by time.monotonic."""
-    tried = pictures_tried(state.card.resize)
-    probe = splits.val.subset(list(range(min(len(splits.val), 2 * runner.batch_size))))
+    tried = images_tried(state.card.resize)
+    probe = splits.val.subset(list(range(min(len(splits.val), 2 * device_model.batch_size))))
     for _ in range(2):  # the first pass prepares kernels
         before = time.monotonic()
-        runner.outputs(probe)
-    picture_s = (time.monotonic() - before) / len(probe)
+        device_model.outputs(probe)
+    image_s = (time.monotonic() - before) / len(probe)
     scored = len(splits.scored) + (1 + len(DISTANCES_PX)) * min(tried, len(splits.scored))
     reserve_s = (
         FINISHING_S
         + EXPORT_S_PER_MODULE * len(list(state.network.modules()))
         + EXPORT_S_PER_MILLION_WEIGHTS * sum(weight.numel() for weight in state.network.parameters()) / 1e6
-        + picture_s * (len(splits.val) + SCORING_SLOWDOWN * scored)
+        + image_s * (len(splits.val) + SCORING_SLOWDOWN * scored)
         + DECODE_S * scored
     )
     overhead_s = time.monotonic() - started + reserve_s
     if overhead_s > (1 - LEAST_SHARE) * budget_s:
         note(f"Reading, exporting and scoring take about {overhead_s:.0f} s, so the run may overrun --minutes")
     seconds = max(budget_s - overhead_s, LEAST_SHARE * budget_s)
-    return seconds, seconds / (3 * picture_s * state.recipe.batch_size)  # backward costs twice what forward does
+    return seconds, seconds / (3 * image_s * state.recipe.batch_size)  # backward costs twice what forward does

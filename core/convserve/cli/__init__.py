@@ -18,7 +18,7 @@ COMMANDS = {
     ),
     "optimize": ("convserve_export.optimize.command", "Make a model faster on this machine, at a checked accuracy."),
     "eval": ("convserve.cli.evaluate", "Measure a model's accuracy on class folders, a CSV or a named data set."),
-    "predict": ("convserve.cli.predict", "Classify picture files and folders."),
+    "predict": ("convserve.cli.predict", "Classify image files and folders."),
     "report": ("convserve.cli.report", "Show each layer's shape, parameters, MACs and FLOPs."),
     "serve": ("convserve_service.command", "Serve models over HTTP."),
     "load": ("convserve_loadtests.command", "Load-test a running server."),
@@ -70,7 +70,7 @@ def _print_version(asked: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
 ) -> None:
-    """From a folder of pictures to a monitored HTTP classifier."""
+    """From a folder of images to a monitored HTTP classifier."""
 
 
 def _fail(message: str) -> NoReturn:

@@ -21,19 +21,19 @@ Answer = tuple[str, list[Prediction], ImageError | None]
 
 def command(
     model: ModelArgument,
-    paths: Annotated[list[Path], typer.Argument(help="Picture files, and folders to search at any depth.")],
-    top_k: Annotated[int, typer.Option(min=1, help="Classes to give for each picture.")] = 5,
+    paths: Annotated[list[Path], typer.Argument(help="Image files, and folders to search at any depth.")],
+    top_k: Annotated[int, typer.Option(min=1, help="Classes to give for each image.")] = 5,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object on each line.")] = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="One row for each picture and class.")] = False,
-    max_megapixels: Annotated[float, typer.Option(min=0, help="Refuse larger pictures.")] = MAX_MEGAPIXELS,
+    as_csv: Annotated[bool, typer.Option("--csv", help="One row for each image and class.")] = False,
+    max_megapixels: Annotated[float, typer.Option(min=0, help="Refuse larger images.")] = MAX_MEGAPIXELS,
     device: DeviceOption = "auto",
 ) -> None:
-    """Classify pictures. One that cannot be read is reported, the rest go on, and the exit status is 1."""
+    """Classify images. One that cannot be read is reported, the rest go on, and the exit status is 1."""
     if as_json and as_csv:
         raise typer.BadParameter("choose --json or --csv, not both")
     files = [file for path in paths for file in (image_files(path) if path.is_dir() else [path])]
     if not files:
-        raise DataError(f"there are no pictures in {', '.join(map(str, paths))}")
+        raise DataError(f"there are no images in {', '.join(map(str, paths))}")
     classifier = Classifier(model, device)
     failures = 0
 

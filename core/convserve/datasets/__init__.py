@@ -1,4 +1,4 @@
-"""Labelled pictures: class folders, a CSV of paths and labels, or the original files of a public data set."""
+"""Labelled images: class folders, a CSV of paths and labels, or the original files of a public data set."""
 
 from pathlib import Path
 

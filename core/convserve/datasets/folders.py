@@ -1,4 +1,4 @@
-"""Pictures on disk: plain folders, class folders, and train/val/test splits of class folders."""
+"""Images on disk: plain folders, class folders, and train/val/test splits of class folders."""
 
 import os
 from collections.abc import Iterator
@@ -21,12 +21,12 @@ _SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 
 
 def image_files(folder: Path, skipped: list[Path] | None = None) -> Iterator[Path]:
-    """Picture files at any depth, in name order. Links are followed. Hidden and other files go into `skipped`."""
+    """Image files at any depth, in name order. Links are followed. Hidden and other files go into `skipped`."""
     yield from _walk(folder, frozenset(), [] if skipped is None else skipped)
 
 
 def class_samples(folder: Path, skipped: list[Path] | None = None) -> list[Sample]:
-    """The pictures in `folder/CLASS/`, in name order. Whatever else `folder` holds goes into `skipped`."""
+    """The images in `folder/CLASS/`, in name order. Whatever else `folder` holds goes into `skipped`."""
     skipped = [] if skipped is None else skipped
     samples: list[Sample] = []
     for child in _subfolders(folder, skipped):
@@ -36,7 +36,7 @@ def class_samples(folder: Path, skipped: list[Path] | None = None) -> list[Sampl
         if not found:
             skipped.append(child)
     if not samples:
-        raise DataError(f"{folder} has no class folders with pictures; lay it out as {folder / 'CLASS' / 'one.jpg'}")
+        raise DataError(f"{folder} has no class folders with images; lay it out as {folder / 'CLASS' / 'one.jpg'}")
     return samples
 
 
@@ -46,7 +46,7 @@ def split_folders(folder: Path) -> dict[str, Path]:
     splits: dict[str, Path] = {}
     for child in children:
         split = split_called(child.name)
-        if split and _subfolders(child, []):  # a folder of pictures called "train" is the class of that name
+        if split and _subfolders(child, []):  # a folder of images called "train" is the class of that name
             if split in splits:
                 raise DataError(f"{splits[split]} and {child} are both the {split} split; keep one")
             splits[split] = child
@@ -55,7 +55,7 @@ def split_folders(folder: Path) -> dict[str, Path]:
         if others := [child.name for child in children if not split_called(child.name) and any(image_files(child))]:
             raise DataError(
                 f"{only} may be a split, or a class like {some(others, 3)}. For a split, give that folder itself; "
-                "for a class, move its pictures out of its subfolders"
+                "for a class, move its images out of its subfolders"
             )
     return {split: _unwrapped(path) for split, path in splits.items()}
 
@@ -77,12 +77,10 @@ def read_folders(folder: Path) -> Splits:
     splits = {split: class_samples(path, skipped) for split, path in (folders or {UNSPLIT: folder}).items()}
     names = sorted({sample.name for sample in splits.get(UNSPLIT, ())})
     if len(names) > 1 and all(map(split_called, names)):
-        raise DataError(
-            f"{some(names)} in {folder} have no class folders; sort their pictures, or give a CSV of labels"
-        )
+        raise DataError(f"{some(names)} in {folder} have no class folders; sort their images, or give a CSV of labels")
     if skipped:
         examples = some([path.relative_to(folder) for path in skipped], 3)
-        note(f"Skipped {len(skipped):,} that are hidden, empty, no pictures or in no class folder: {examples}")
+        note(f"Skipped {len(skipped):,} that are hidden, empty, no images or in no class folder: {examples}")
     return splits
 
 

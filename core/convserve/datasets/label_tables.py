@@ -29,7 +29,7 @@ class _Row(NamedTuple):
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
 
-    def picture_columns(self) -> list[int]:
+    def image_columns(self) -> list[int]:
         return [column for column, cell in enumerate(self.cells) if cell.lower().endswith(_SUFFIXES)]
 
 
@@ -37,13 +37,13 @@ def read_table(file: Path) -> Splits:
     """The samples of a table with a column of paths, one of labels and perhaps one of splits, in any order."""
     rows = _rows(file)
     paths, base = _find_paths(file, rows)
-    start = next(at for at, row in enumerate(rows) if paths in row.picture_columns())
+    start = next(at for at, row in enumerate(rows) if paths in row.image_columns())
     body = []
     for row in rows[start:]:
-        if paths in row.picture_columns():
+        if paths in row.image_columns():
             body.append(row)
         elif not any(row.cells == above.cells for above in rows[:start]):  # joined tables repeat their heading
-            note(f"Left out line {row.line} of {file}: {row.cell(paths)!r} is not the name of a picture file")
+            note(f"Left out line {row.line} of {file}: {row.cell(paths)!r} is not the name of an image file")
     labels, split_column = _find_labels(file, rows[:start], body, paths)
     spelling = _usual_spellings([composed(row.cell(labels)) for row in body])
 
@@ -61,12 +61,12 @@ def read_table(file: Path) -> Splits:
         if first_name != name:
             raise DataError(
                 f"{file} calls {row.cell(paths)} {first_name!r} on line {first_line} and {name!r} on line {row.line}; "
-                "a picture has one label"
+                "an image has one label"
             )
         if first_line == row.line:
             splits.setdefault(split, []).append(Sample(path, name))
     if not splits:
-        raise DataError(f"no picture in {file} has a label")
+        raise DataError(f"no image in {file} has a label")
     return {split: sorted(samples) for split, samples in splits.items()}  # sorting the sheet must not change a run
 
 
@@ -86,7 +86,7 @@ def _rows(file: Path) -> list[_Row]:
                 f"{file} cannot be read at line {reader.line_num}: {error}; look for an open quote"
             ) from None
         readings.append([row for row in rows if any(row.cells)])
-    best = max(readings, key=lambda rows: sum(len(row.cells) > 1 and bool(row.picture_columns()) for row in rows))
+    best = max(readings, key=lambda rows: sum(len(row.cells) > 1 and bool(row.image_columns()) for row in rows))
     for row in best:
         if any(
             line.lower().count(suffix) for cell in row.cells for line in cell.splitlines()[1:] for suffix in _SUFFIXES
@@ -97,9 +97,9 @@ def _rows(file: Path) -> list[_Row]:
 
 def _find_paths(file: Path, rows: list[_Row]) -> tuple[int, Path]:
     """The column of paths, and the folder that they start from: the pair that finds the most files."""
-    named = [(column, row.cell(column)) for row in rows for column in row.picture_columns()]
+    named = [(column, row.cell(column)) for row in rows for column in row.image_columns()]
     if not named:
-        raise DataError(f"{file} has no column of picture files; give each row a path such as cats/1.jpg, and a label")
+        raise DataError(f"{file} has no column of image files; give each row a path such as cats/1.jpg, and a label")
     bases = (file.parent, file.with_suffix(""), file.parent / "images")
     tried = named[:: len(named) // 200 * 2 + 1]
     found = Counter((column, base) for base in bases for column, cell in tried if _locate(base, cell).is_file())

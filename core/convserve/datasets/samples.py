@@ -23,9 +23,9 @@ _FILLER = r"(?:set|data|split|images|imgs|seg|[\W\d_])*"
 
 
 class Sample(NamedTuple):
-    path: Path  # for a picture inside a larger file: `file#position`
+    path: Path  # for an image inside a larger file: `file#position`
     name: str  # of its class
-    pixels: Pixels | None = None  # uint8 [H, W, C], for a picture inside a larger file
+    pixels: Pixels | None = None  # uint8 [H, W, C], for an image inside a larger file
 
     @property
     def source(self) -> Path | Pixels:

@@ -1,4 +1,4 @@
-"""How good a model file is on labelled pictures, measured through the same path as serving."""
+"""How good a model file is on labelled images, measured through the same path as serving."""
 
 from convserve.evaluation.accuracy import Evaluation, evaluate, record
 

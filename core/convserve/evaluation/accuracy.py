@@ -44,7 +44,7 @@ class Confusion:
 
 @dataclass
 class Bin:
-    """The pictures whose top probability lies in one tenth of the range."""
+    """The images whose top probability lies in one tenth of the range."""
 
     images: int
     confidence: float
@@ -65,7 +65,7 @@ class Evaluation:
     top5: float
     images: int  # those that were read; the rest are in `unreadable`
     confidence: float  # the mean probability of the top class
-    calibration_error: float  # the mean gap between confidence and top-1, over the pictures of all bins
+    calibration_error: float  # the mean gap between confidence and top-1, over the images of all bins
     classes: list[ClassScore]  # those that are in the data or among the answers
     confusion: list[Confusion]  # the cells of the matrix that are not 0
     calibration: list[Bin]

@@ -1,4 +1,4 @@
-"""The evaluation page's charts and pictures, as `<img>` elements that need no other file."""
+"""The evaluation page's charts and images, as `<img>` elements that need no other file."""
 
 import base64
 import html
@@ -36,15 +36,15 @@ def line_chart(curves: Mapping[str, Curve], across: str, up: str, percent: bool 
 
 
 def thumbnail(pixels: Pixels, description: str) -> str:
-    """uint8 [H, W, 1 or 3]. A small picture stays as it is, and the browser enlarges it."""
-    picture = Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels)
-    picture.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX))
+    """uint8 [H, W, 1 or 3]. A small image stays as it is, and the browser enlarges it."""
+    image = Image.fromarray(pixels.squeeze(2) if pixels.shape[2] == 1 else pixels)
+    image.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX))
     file = io.BytesIO()
-    picture.save(file, "PNG")
+    image.save(file, "PNG")
     return _element(file, "png", description, "pixels")
 
 
-def filter_picture(weights: NDArray[np.float32], number: int) -> str:
+def filter_image(weights: NDArray[np.float32], number: int) -> str:
     """One filter, [H, W, C], with 0 as mid-grey. Channels that are not colours are averaged."""
     shown = weights if weights.shape[2] == 3 else weights.mean(axis=2, keepdims=True)
     return thumbnail((127.5 + 127.5 * shown / (np.abs(shown).max() or 1)).astype(np.uint8), f"filter {number}")

@@ -8,7 +8,7 @@ from pathlib import Path
 from convserve.datasets import Sample
 from convserve.errors import UnavailableViewError
 from convserve.evaluation.accuracy import CLASS_HEADINGS, Evaluation
-from convserve.evaluation.figures import filter_picture, line_chart, thumbnail
+from convserve.evaluation.figures import filter_image, line_chart, thumbnail
 from convserve.evaluation.shifts import Shift, shift_survival
 from convserve.explain.inspector import Inspector
 from convserve.files import replacing
@@ -38,13 +38,13 @@ def write_page(
         "Precision and recall": _classes(result),
         "The most confident mistakes": _mistakes(result, classifier, readable),
         "Calibration": _calibration(result),
-        "Shifted pictures": _shifts(shifts),
+        "Shifted images": _shifts(shifts),
         "First-layer filters": _filters(classifier),
     }
     if result.unreadable:
         sections["Unreadable files"] = table(("File", "Cause"), result.unreadable.items())
     title = _safe(f"{classifier.path.name} on {data}")
-    summary = f"Top-1 {result.top1:.2%} and top-5 {result.top5:.2%} on {result.images:,} pictures."
+    summary = f"Top-1 {result.top1:.2%} and top-5 {result.top5:.2%} on {result.images:,} images."
     body = "".join(f"<section><h2>{name}</h2>{content}</section>\n" for name, content in sections.items())
     with replacing(path) as draft:
         draft.write_text(
@@ -75,7 +75,7 @@ def _matrix(result: Evaluation) -> str:
         wrong = sorted((cell for cell in result.confusion if cell.truth != cell.answer), key=lambda cell: -cell.images)
         rows = [(scores[cell.truth].label, scores[cell.answer].label, cell.images) for cell in wrong]
         caption = paragraph(f"The largest cells off the diagonal, as {len(scores):,} classes are too many to draw.")
-        return caption + table(("Truth", "Answer", "Pictures"), rows[:MOST_MATRIX_CLASSES])
+        return caption + table(("Truth", "Answer", "Images"), rows[:MOST_MATRIX_CLASSES])
     counts = {(cell.truth, cell.answer): cell.images for cell in result.confusion}
     parts = ["<tr><td>", *(f'<th scope="col">{_safe(score.label)}' for score in result.classes)]
     for truth, score in scores.items():
@@ -92,7 +92,7 @@ def _matrix(result: Evaluation) -> str:
 
 
 def _classes(result: Evaluation) -> str:
-    caption = "Precision is the share of a class's answers that are right; recall, the share of its pictures found."
+    caption = "Precision is the share of a class's answers that are right; recall, the share of its images found."
     return paragraph(caption) + table(CLASS_HEADINGS, (score.cells() for score in result.classes))
 
 
@@ -118,7 +118,7 @@ def _calibration(result: Evaluation) -> str:
 
 
 def _shifts(shifts: list[Shift]) -> str:
-    caption = f"The share of {shifts[0].images} pictures that keep their answer when the model's input is moved."
+    caption = f"The share of {shifts[0].images} images that keep their answer when the model's input is moved."
     return paragraph(caption) + table(
         ("Shift", "Unchanged"), ((f"{s.pixels} px", f"{s.unchanged:.1%}") for s in shifts)
     )
@@ -129,7 +129,7 @@ def _filters(classifier: Classifier) -> str:
         layer, filters = Inspector(classifier).filters()
     except UnavailableViewError as error:
         return paragraph(f"Not shown: {error}.")
-    shown = [filter_picture(weights, number) for number, weights in enumerate(filters[:MOST_FILTERS])]
+    shown = [filter_image(weights, number) for number, weights in enumerate(filters[:MOST_FILTERS])]
     return paragraph(f"{len(shown)} of the {len(filters)} filters of {layer}. Mid-grey is 0.") + _gallery(shown)
 
 

@@ -1,4 +1,4 @@
-"""How often an answer survives when the picture moves by a few pixels. Strides and pooling make that less than sure."""
+"""How often an answer survives when the image moves by a few pixels. Strides and pooling make that less than sure."""
 
 import random
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ class Shift:
     unchanged: float  # the share that keeps its top class
 
 
-def pictures_tried(rule: ResizeRule) -> int:
+def images_tried(rule: ResizeRule) -> int:
     """Fewer for large inputs, whose models are slow."""
     return 500 if max(rule.height, rule.width) <= 64 else 40
 
@@ -32,7 +32,7 @@ def pictures_tried(rule: ResizeRule) -> int:
 def shift_survival(classifier: Classifier, samples: Sequence[Sample]) -> list[Shift]:
     """Move a seeded choice of readable `samples` right, down, left and up in turn."""
     rule = classifier.card.resize
-    chosen = random.Random(0).sample(samples, min(len(samples), pictures_tried(rule)))
+    chosen = random.Random(0).sample(samples, min(len(samples), images_tried(rule)))
 
     def survives(position: int) -> list[bool]:
         pixels = to_pixels(chosen[position].source, rule)

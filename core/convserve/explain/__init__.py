@@ -1,1 +1,1 @@
-"""Looking inside a model: what it looked at, its first filters, and what any layer makes of a picture."""
+"""Looking inside a model: what it looked at, its first filters, and what any layer makes of an image."""

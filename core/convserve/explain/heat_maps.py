@@ -1,4 +1,4 @@
-"""Which parts of a picture speak for a class. A heat map is float [rows, columns] over the model's input."""
+"""Which parts of an image speak for a class. A heat map is float [rows, columns] over the model's input."""
 
 import itertools
 import math

@@ -49,7 +49,7 @@ class Inspector:
     def feature_maps(self, pixels: Pixels, name: str) -> tuple[Layer, Floats]:
         """A layer's entry in the report, and its output as [maps, rows, columns].
 
-        An output that is no grid over the picture, such as a vector or a list of tokens, is one map.
+        An output that is no grid over the image, such as a vector or a list of tokens, is one map.
         """
         self._card.need_source_graph("showing feature maps")
         for step, layer in zip(self._trace.steps, self._layers, strict=True):

@@ -1,4 +1,4 @@
-"""Encoded bytes to pictures. The format is found from the content, never from a name or a content type."""
+"""Encoded bytes to images. The format is found from the content, never from a name or a content type."""
 
 import functools
 import io
@@ -51,7 +51,7 @@ class Decoded(NamedTuple):
     profile: bytes | None = None
 
     def as_seen(self, pixels: Pixels, channels: int) -> Pixels:
-        """Turn `pixels`, which are this picture's or a resized part of them, upright and into sRGB or grey."""
+        """Turn `pixels`, which are this image's or a resized part of them, upright and into sRGB or grey."""
         if self.orientation is not UPRIGHT:
             transpose, mirror, flip = self.orientation
             pixels = pixels.swapaxes(0, 1) if transpose else pixels
@@ -60,7 +60,7 @@ class Decoded(NamedTuple):
 
 
 def read_image(data: bytes, max_megapixels: float = MAX_MEGAPIXELS) -> Image.Image:
-    """The picture at full size, as a person sees it: first frame, upright, 8-bit sRGB, transparency on white."""
+    """The image at full size, as a person sees it: first frame, upright, 8-bit sRGB, transparency on white."""
     decoded = decode(bytes(data), None, max_megapixels)
     return Image.fromarray(decoded.as_seen(decoded.pixels, channels=3))
 
@@ -147,7 +147,7 @@ def _orientation(image: Image.Image) -> Orientation:
         exif = Image.Exif()
         exif.load(image.info["exif"])
         return _EXIF_ORIENTATIONS.get(exif.get(ExifTags.Base.Orientation, 1), UPRIGHT)
-    except Exception:  # viewers show a picture with broken metadata as it is stored
+    except Exception:  # viewers show an image with broken metadata as it is stored
         return UPRIGHT
 
 

@@ -1,4 +1,4 @@
-"""The one way from a picture to a model's input. Training, evaluation and serving all go through `to_pixels`."""
+"""The one way from an image to a model's input. Training, evaluation and serving all go through `to_pixels`."""
 
 import io
 import os
@@ -39,26 +39,26 @@ _thread = _PerThread()
 def to_pixels(
     source: ImageSource, rule: ResizeRule, max_megapixels: float = MAX_MEGAPIXELS, reserve: Reserve | None = None
 ) -> Pixels:
-    """uint8 [height, width, channels] of the picture as a person sees it. Raises ImageError if there is none."""
+    """uint8 [height, width, channels] of the image as a person sees it. Raises ImageError if there is none."""
     scale = HEADROOM / rule.crop_fraction
-    picture = _decode(source, (rule.width * scale, rule.height * scale), max_megapixels, reserve)
-    transpose, mirror, flip = picture.orientation
-    width, height = (picture.height, picture.width) if transpose else (picture.width, picture.height)
+    decoded = _decode(source, (rule.width * scale, rule.height * scale), max_megapixels, reserve)
+    transpose, mirror, flip = decoded.orientation
+    width, height = (decoded.height, decoded.width) if transpose else (decoded.width, decoded.height)
     if width == rule.width and height == rule.height and rule.crop_fraction == 1:
-        return picture.as_seen(picture.pixels, rule.channels)
+        return decoded.as_seen(decoded.pixels, rule.channels)
 
     left, top, box_width, box_height = crop_box(width, height, rule)
     left = width - left - box_width if mirror else left
     top = height - top - box_height if flip else top
     if transpose:
-        resized = _resize(picture, (top, left, box_height, box_width), rule.height, rule.width, rule.filter)
+        resized = _resize(decoded, (top, left, box_height, box_width), rule.height, rule.width, rule.filter)
     else:
-        resized = _resize(picture, (left, top, box_width, box_height), rule.width, rule.height, rule.filter)
-    return picture.as_seen(resized, rule.channels)
+        resized = _resize(decoded, (left, top, box_width, box_height), rule.width, rule.height, rule.filter)
+    return decoded.as_seen(resized, rule.channels)
 
 
 def crop_box(width: int, height: int, rule: ResizeRule) -> tuple[float, float, float, float]:
-    """Left, top, width and height of the part that the model sees, in the picture's own pixels.
+    """Left, top, width and height of the part that the model sees, in the image's own pixels.
 
     Sizes and offsets round as in timm's and torchvision's resize-then-crop, so the pixel grids coincide.
     """
@@ -99,13 +99,13 @@ def _decode(source: ImageSource, enough: Size, max_megapixels: float, reserve: R
         raise ImageError(f"the image is truncated or damaged: {error}") from None
 
 
-def _resize(picture: Decoded, box: tuple[float, ...], width: int, height: int, filter_name: str) -> Pixels:
-    """Resize only `box`, so that a very long, thin picture costs no more than a square one."""
-    rows, columns, channels = picture.pixels.shape
-    left, top, box_width, box_height = (max(0.0, edge / picture.shrink) for edge in box)
-    # Rounding may leave the box a hair outside the picture, which the resizer refuses.
+def _resize(decoded: Decoded, box: tuple[float, ...], width: int, height: int, filter_name: str) -> Pixels:
+    """Resize only `box`, so that a very long, thin image costs no more than a square one."""
+    rows, columns, channels = decoded.pixels.shape
+    left, top, box_width, box_height = (max(0.0, edge / decoded.shrink) for edge in box)
+    # Rounding may leave the box a hair outside the image, which the resizer refuses.
     crop = CropBox(left, top, min(box_width, columns - left), min(box_height, rows - top))
-    source = ImageData(columns, rows, _PIXEL_TYPES[channels], picture.pixels.tobytes())
+    source = ImageData(columns, rows, _PIXEL_TYPES[channels], decoded.pixels.tobytes())
     target = ImageData(width, height, _PIXEL_TYPES[channels])
     _thread.resizer.resize(source, target, ResizeOptions(_FILTERS[filter_name], use_alpha=False, crop_box=crop))
     return np.frombuffer(target.get_buffer(), np.uint8, height * width * channels).reshape(height, width, channels)

@@ -16,9 +16,9 @@ OUTPUT_NAME = "probabilities"  # float32 [N, classes]
 
 
 class ResizeRule(BaseModel):
-    """How a picture of any size becomes the model's input.
+    """How an image of any size becomes the model's input.
 
-    The picture is scaled to `size / crop_fraction`, and the middle `size` is kept. `crop` keeps the aspect ratio
+    The image is scaled to `size / crop_fraction`, and the middle `size` is kept. `crop` keeps the aspect ratio
     and covers that box; `stretch` fills it exactly.
     """
 
@@ -37,7 +37,7 @@ class ResizeRule(BaseModel):
 
 
 class Accuracy(BaseModel):
-    """Top-1 accuracy (0 to 1), measured through the serving path on `images` pictures of `data`."""
+    """Top-1 accuracy (0 to 1), measured through the serving path on `images` images of `data`."""
 
     top1: float
     images: int
@@ -45,7 +45,7 @@ class Accuracy(BaseModel):
     confidence: float | None = Field(default=None, description="Mean probability of the top class; drift's reference.")
 
 
-class Trial(BaseModel):
+class VariantResult(BaseModel):
     """One variant that `optimize` built, and how it did on the scoring images."""
 
     name: str
@@ -73,7 +73,7 @@ class Optimization(BaseModel):
     calibration_images: int
     machine: str
     device: str = Field(default="cpu", description="Where the variants were timed and scored.")
-    trials: list[Trial]
+    trials: list[VariantResult]
 
 
 class Stage(BaseModel):

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Sequence
 
-from convserve.report.schema import Layer, LayerReport, Stage, Totals
+from convserve.report.schema import Layer, LayerReport, StageSummary, Totals
 
-__all__ = ["Layer", "LayerReport", "Stage", "Totals", "layer_report"]
+__all__ = ["Layer", "LayerReport", "StageSummary", "Totals", "layer_report"]
 
 
 def layer_report(path: str | os.PathLike[str] | bytes, input_shape: str | Sequence[int] | None = None) -> LayerReport:

@@ -57,7 +57,7 @@ class Totals(TypedDict):
     peak_activation_bytes: int
 
 
-class Stage(TypedDict):
+class StageSummary(TypedDict):
     """One model of a cascade. `share` is the expected fraction of images that run it."""
 
     name: str
@@ -83,7 +83,7 @@ class LayerReport(TypedDict):
     layers: list[Layer]
     unknown: list[str]
     notes: list[str]
-    stages: NotRequired[list[Stage]]
+    stages: NotRequired[list[StageSummary]]
     expected_macs: NotRequired[int]
     expected_flops: NotRequired[int]
     profile: NotRequired[Profile]

@@ -1,4 +1,4 @@
-"""A model file, loaded and checked, that turns pictures into ranked labels."""
+"""A model file, loaded and checked, that turns images into ranked labels."""
 
 import contextlib
 import itertools
@@ -79,7 +79,7 @@ class Classifier:
         self.batch_size = max(2, min(MAX_BATCH, int(BATCH_WORK_S / self.seconds_per_image)))
 
     @property
-    def lanes(self) -> int:
+    def threads(self) -> int:
         """Threads that keep it busy. One that waits for a GPU leaves its core to a second, which decodes ahead."""
         return self.cores * (2 if self.gpus else 1)
 
@@ -126,11 +126,11 @@ class Classifier:
         if len(images) == 1:
             yield from self._score_batch(images, max_megapixels, alone=True)
             return
-        size = max(1, min(self.batch_size, len(images) // (4 * self.lanes)))
-        with ThreadPoolExecutor(self.lanes) as pool:
+        size = max(1, min(self.batch_size, len(images) // (4 * self.threads)))
+        with ThreadPoolExecutor(self.threads) as pool:
             starts = range(0, len(images), size)
             jobs = (pool.submit(self._score_batch, images[at : at + size], max_megapixels) for at in starts)
-            ahead: deque[Future[list[Probabilities | ImageError]]] = deque(itertools.islice(jobs, 2 * self.lanes))
+            ahead: deque[Future[list[Probabilities | ImageError]]] = deque(itertools.islice(jobs, 2 * self.threads))
             while ahead:
                 yield from ahead.popleft().result()
                 ahead.extend(itertools.islice(jobs, 1))

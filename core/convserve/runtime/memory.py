@@ -10,7 +10,7 @@ _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 def keep_freed_memory() -> None:
     """Left alone, glibc returns each image's buffers to the kernel, and the next image pays to fault them in."""
     if _libc:
-        # Below Pillow's 16 MB blocks, or each lane's heap would keep its largest picture, outside the budget.
+        # Below Pillow's 16 MB blocks, or each lane's heap would keep its largest image, outside the budget.
         _libc.mallopt(_M_MMAP_THRESHOLD, 12 << 20)
         _libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 

@@ -1,4 +1,4 @@
-"""Making a graph take any number of pictures at once."""
+"""Making a graph take any number of images at once."""
 
 import numpy as np
 import onnx_ir as ir
@@ -7,7 +7,7 @@ from convserve_export.graph_edits import add_constant, add_node, constant, tidy
 
 
 def free_reshapes(graph: ir.Graph, batch: int) -> None:
-    """Where a Reshape of the pictures spells out the batch size, let it follow its input. The caller checks this."""
+    """Where a Reshape of the images spells out the batch size, let it follow its input. The caller checks this."""
     varying = set(graph.inputs)
     for node in graph:
         if node.op_type in ("Shape", "Size") or varying.isdisjoint(node.inputs):
@@ -20,13 +20,13 @@ def free_reshapes(graph: ir.Graph, batch: int) -> None:
             node.attributes.pop("allowzero", None)
 
 
-def mixes_pictures(graph: ir.Graph) -> bool:
-    """Dynamic quantisation takes its range from the whole batch. A check on a few pictures could miss that."""
+def mixes_images(graph: ir.Graph) -> bool:
+    """Dynamic quantisation takes its range from the whole batch. A check on a few images could miss that."""
     return any(node.op_type.startswith("DynamicQuantize") for node in graph.all_nodes())
 
 
 def one_at_a_time(model: ir.Model, batch: int) -> ir.Model:
-    """A model that loops over the pictures. `model` runs on `batch` copies of each, and its first answer counts."""
+    """A model that loops over the images. `model` runs on `batch` copies of each, and its first answer counts."""
     body = model.graph.clone()
     inner_image, answers = body.inputs.pop(), body.outputs.pop()
     image = ir.val(inner_image.name, inner_image.dtype, inner_image.shape)

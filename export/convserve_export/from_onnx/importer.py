@@ -18,12 +18,12 @@ from convserve.model.labels import Labels, parse_labels
 from convserve.report import layer_report
 from convserve.report.graph import read_model
 from convserve.runtime.session import one_line, open_session
-from convserve_export.from_onnx.batching import free_reshapes, mixes_pictures, one_at_a_time
-from convserve_export.from_onnx.input_adapter import Entrance, Layout
-from convserve_export.from_onnx.output_adapter import Ending
+from convserve_export.from_onnx.batching import free_reshapes, mixes_images, one_at_a_time
+from convserve_export.from_onnx.input_adapter import InputAdapter, Layout
+from convserve_export.from_onnx.output_adapter import OutputAdapter
 from convserve_export.graph_edits import editable, tidy
 from convserve_export.probabilities import as_probabilities
-from convserve_export.spec import Facts
+from convserve_export.spec import ExportSpec
 from convserve_export.verify import TOLERANCE, Reference, probe_images, write_checked
 
 _OLDEST_OPSET = 7  # that onnxruntime runs
@@ -31,35 +31,39 @@ _MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the card
 
 
 @dataclass
-class Adopted:
+class ImportedModel:
     card: ModelCard
     difference: float  # the largest, from the source in onnxruntime, in any log probability
     notes: list[str]
 
 
-def adopt(source: Path, out: Path, given: Facts, layout: Layout | None = None, output: str | None = None) -> Adopted:
+def import_onnx(
+    source: Path, out: Path, given: ExportSpec, layout: Layout | None = None, output: str | None = None
+) -> ImportedModel:
     """Write the ONNX classifier `source` as the model file `out`, if that gives the same answers."""
     proto = _read(source)
     with _blaming(source):
         model = editable(proto)
-        entrance = Entrance.of(model.graph, layout)
-    card, entrance = _describe(source, model, entrance, given)
+        input_adapter = InputAdapter.of(model.graph, layout)
+    card, input_adapter = _describe(source, model, input_adapter, given)
     pixels = probe_images(card.resize.shape)
     with _blaming(source):
-        runs = _run_source(proto, entrance, pixels)
-        ending = Ending.of(model.graph, runs, entrance.batch or 1, len(card.labels), output)
+        runs = _run_source(proto, input_adapter, pixels)
+        output_adapter = OutputAdapter.of(model.graph, runs, input_adapter.batch or 1, len(card.labels), output)
 
     # The plainest form that passes wins. Rounding to 8 bits can leave many classes' probabilities far short of 1.
     failure = None
-    for unround in (False, True) if ending.rounded else (False,):
+    for unround in (False, True) if output_adapter.rounded else (False,):
         wrapped, reference = (
-            _wrap(model, entrance, ending, card, unround),
-            _reference(pixels, entrance, ending, unround),
+            _wrap(model, input_adapter, output_adapter, card, unround),
+            _reference(pixels, input_adapter, output_adapter, unround),
         )
         notes = ["Its softmax is no longer rounded to 8 bits, as the result did not sum to 1."] * unround
-        for candidate, its_card, more in _for_any_batch(wrapped, card, entrance.batch, source.name):
+        for candidate, its_card, more in _for_any_batch(wrapped, card, input_adapter.batch, source.name):
             try:
-                return Adopted(its_card, write_checked(ir.to_proto(candidate), its_card, reference, out), notes + more)
+                return ImportedModel(
+                    its_card, write_checked(ir.to_proto(candidate), its_card, reference, out), notes + more
+                )
             except ModelError as error:
                 failure = error
     assert failure is not None
@@ -86,62 +90,68 @@ def _read(source: Path) -> onnx.ModelProto:
         raise ModelError(f"{source} has opset {opset}, and cannot be brought up to 7: {one_line(error)}") from None
 
 
-def _describe(source: Path, model: ir.Model, entrance: Entrance, given: Facts) -> tuple[ModelCard, Entrance]:
-    """The card, and the entrance with its normalisation, from the options and from what the file says of itself."""
-    fixed, metadata = entrance.fixed, model.metadata_props
+def _describe(
+    source: Path, model: ir.Model, input_adapter: InputAdapter, given: ExportSpec
+) -> tuple[ModelCard, InputAdapter]:
+    """The card, and the normalising input adapter, from the options and from what the file says of itself."""
+    fixed, metadata = input_adapter.fixed, model.metadata_props
     if fixed.size and given.size not in (None, fixed.size):
         raise ModelError(f"{source} only takes {fixed.size[0]}x{fixed.size[1]} pixels; leave out --size")
     if fixed.channels and given.channels not in (None, fixed.channels):
-        raise ModelError(f"{source} takes colour pictures; leave out --grey")
+        raise ModelError(f"{source} takes colour images; leave out --grey")
     old = ModelCard.from_metadata(metadata, source) if METADATA_KEY in metadata else None
-    published = replace(Facts.of(old.resize), labels=Labels(old.labels, old.class_ids)) if old else fixed
+    published = replace(ExportSpec.of(old.resize), labels=Labels(old.labels, old.class_ids)) if old else fixed
     if "names" in metadata and not old:  # as Ultralytics writes them
         with contextlib.suppress(ValueError):
             published = replace(published, labels=parse_labels(metadata["names"]))
-    if entrance.dtype.is_integer():
+    if input_adapter.dtype.is_integer():
         published = replace(published, mean=[0], std=[1])
 
-    facts = given.over(published)
+    spec = given.merge(published)
     producer = f"{model.producer_name or ''} {model.producer_version or ''}".strip() or None
     provenance = {"source": source.name, "producer": producer, "exported_with": f"convserve {version('convserve')}"}
-    card, mean, std = facts.settle(str(source), dict(provenance))
+    card, mean, std = spec.resolve(str(source), dict(provenance))
     if old:  # a model file that gets other labels, another resize rule, or its weights back inside
         kept = {"accuracy": old.accuracy if (card.resize, given.bgr) == (old.resize, None) else None}
         card = old.model_copy(update={"labels": card.labels, "class_ids": card.class_ids, "resize": card.resize} | kept)
     with _blaming(source):
-        return card, entrance.normalising(mean, std, bool(facts.bgr))
+        return card, input_adapter.normalising(mean, std, bool(spec.bgr))
 
 
-def _run_source(proto: onnx.ModelProto, entrance: Entrance, pixels: Pixels) -> list[list[Any]]:
-    """Every output for each picture, from the graph as it came. A fixed batch is filled with copies."""
-    batch = entrance.batch or 1
-    if not entrance.fixed.size:  # a layer that has no output at this size would crash onnxruntime
+def _run_source(proto: onnx.ModelProto, input_adapter: InputAdapter, pixels: Pixels) -> list[list[Any]]:
+    """Every output for each image, from the graph as it came. A fixed batch is filled with copies."""
+    batch = input_adapter.batch or 1
+    if not input_adapter.fixed.size:  # a layer that has no output at this size would crash onnxruntime
         pinned = onnx.ModelProto()
         pinned.CopyFrom(proto)
         del pinned.graph.value_info[:]
-        declared = next(value for value in pinned.graph.input if value.name == entrance.name)
-        shape = entrance.shape(batch, *pixels.shape[1:])
-        declared.CopyFrom(onnx.helper.make_tensor_value_info(entrance.name, entrance.dtype, shape))
+        declared = next(value for value in pinned.graph.input if value.name == input_adapter.name)
+        shape = input_adapter.shape(batch, *pixels.shape[1:])
+        declared.CopyFrom(onnx.helper.make_tensor_value_info(input_adapter.name, input_adapter.dtype, shape))
         layer_report(pinned.SerializeToString())
     session = open_session(proto.SerializeToString())
     try:
-        return [session.run(None, {entrance.name: entrance.feed(np.array([one] * batch))}) for one in pixels]
+        return [session.run(None, {input_adapter.name: input_adapter.feed(np.array([one] * batch))}) for one in pixels]
     except Exception as error:  # onnxruntime's errors share no base class
         raise ModelError(f"it fails to run: {one_line(error)}") from None
 
 
-def _reference(pixels: Pixels, entrance: Entrance, ending: Ending, unround: bool) -> Reference:
-    reference = Reference("its source", pixels, as_probabilities(ending.scores, ending.gives_probabilities))
+def _reference(pixels: Pixels, input_adapter: InputAdapter, output_adapter: OutputAdapter, unround: bool) -> Reference:
+    reference = Reference(
+        "its source", pixels, as_probabilities(output_adapter.scores, output_adapter.gives_probabilities)
+    )
     if unround:
         return replace(reference, floor=1)  # so the tolerance is absolute, and just over one step of 1/255
-    largest = float(np.abs(ending.scores).max())  # large logits are stored in large steps
-    if entrance.dtype == ir.DataType.FLOAT16 or ending.scores.dtype == np.float16:
+    largest = float(np.abs(output_adapter.scores).max())  # large logits are stored in large steps
+    if input_adapter.dtype == ir.DataType.FLOAT16 or output_adapter.scores.dtype == np.float16:
         # onnxruntime skips a rounding to float16 where it meets a cast back to float32.
         return replace(reference, tolerance=10 * TOLERANCE + 2e-3 * largest, floor=1e-5)
     return replace(reference, tolerance=TOLERANCE + 1e-5 * largest)
 
 
-def _wrap(model: ir.Model, entrance: Entrance, ending: Ending, card: ModelCard, unround: bool) -> ir.Model:
+def _wrap(
+    model: ir.Model, input_adapter: InputAdapter, output_adapter: OutputAdapter, card: ModelCard, unround: bool
+) -> ir.Model:
     model = model.clone()
     graph = model.graph
     for value in ir.convenience.create_value_mapping(graph).values():
@@ -149,10 +159,10 @@ def _wrap(model: ir.Model, entrance: Entrance, ending: Ending, card: ModelCard, 
             value.name = f"source/{value.name}"
     own_nodes, old_outputs = list(graph), list(graph.outputs)
     image = ir.val(INPUT_NAME, ir.DataType.UINT8, ["N", *card.resize.shape])
-    graph.inputs.pop().replace_all_uses_with(entrance.build(graph, image))
+    graph.inputs.pop().replace_all_uses_with(input_adapter.build(graph, image))
     graph.inputs.append(image)
     graph.extend(own_nodes)  # moves them behind the new ones
-    probabilities = ending.build(graph, old_outputs[ending.position], unround)
+    probabilities = output_adapter.build(graph, old_outputs[output_adapter.position], unround)
     graph.outputs[:] = [probabilities]
     for value in old_outputs:
         value.shape = value.type = None
@@ -164,8 +174,8 @@ def _wrap(model: ir.Model, entrance: Entrance, ending: Ending, card: ModelCard, 
 def _for_any_batch(
     model: ir.Model, card: ModelCard, batch: int | None, name: str
 ) -> Iterator[tuple[ir.Model, ModelCard, list[str]]]:
-    """Forms of `model` that may take any number of pictures, with their cards and notes. The last is sure to."""
-    if not mixes_pictures(model.graph):
+    """Forms of `model` that may take any number of images, with their cards and notes. The last is sure to."""
+    if not mixes_images(model.graph):
         freed = model.clone()
         free_reshapes(freed.graph, batch or 1)
         yield tidy(freed), card, []
@@ -176,7 +186,7 @@ def _for_any_batch(
     stage = Stage.model_validate(
         {"name": name, "share": 1, "report": layer_report(ir.to_proto(inside).SerializeToString())}
     )
-    note = "It runs the pictures of a batch one at a time, as its graph would otherwise fail or mix them."
+    note = "It runs the images of a batch one at a time, as its graph would otherwise fail or mix them."
     yield one_at_a_time(model, batch or 1), card.model_copy(update={"stages": [stage]}), [note]
 
 

@@ -10,19 +10,19 @@ from numpy.typing import NDArray
 from convserve.errors import ModelError
 from convserve.imaging.decode import Pixels
 from convserve_export.graph_edits import add_node, constant, only_reader
-from convserve_export.spec import Facts
+from convserve_export.spec import ExportSpec
 
 Layout = Literal["nchw", "nhwc"]
 
 
 @dataclass(frozen=True)
-class Entrance:
+class InputAdapter:
     name: str
     dtype: ir.DataType
-    layout: str  # nchw, nhwc, or nhw for grey pictures without an axis for channels
+    layout: str  # nchw, nhwc, or nhw for grey images without an axis for channels
     batch: int | None  # where the graph fixes it
-    fixed: Facts  # the size and channels, where the graph fixes them
-    grid: tuple[NDArray[Any], NDArray[Any]] | None  # the step and zero point of a quantised input
+    fixed: ExportSpec  # the size and channels, where the graph fixes them
+    quant_params: tuple[NDArray[Any], NDArray[Any]] | None  # the scale and zero point of a quantised input
     mean: tuple[float, ...] = (0,)
     std: tuple[float, ...] = (1,)
     bgr: bool = False
@@ -31,7 +31,7 @@ class Entrance:
     def of(cls, graph: ir.Graph, layout: Layout | None) -> Self:
         if len(graph.inputs) != 1:
             names = ", ".join(repr(value.name) for value in graph.inputs)
-            raise ModelError(f"it has {len(graph.inputs)} inputs ({names}); a classifier has one, the picture")
+            raise ModelError(f"it has {len(graph.inputs)} inputs ({names}); a classifier has one, the image")
         value = graph.inputs[0]
         dtype = value.dtype
         if dtype is None or not (dtype.is_floating_point() or dtype.is_integer()):
@@ -40,16 +40,16 @@ class Entrance:
         dims = [dim if isinstance(dim, int) and dim > 0 else None for dim in declared]
         axes = _layout(dims, layout)
         sizes: dict[str, Any] = {"c": 1} | dict(zip(axes, dims, strict=True))
-        fixed = Facts(size=(sizes["h"], sizes["w"]) if sizes["h"] and sizes["w"] else None, channels=sizes["c"])
-        return cls(str(value.name), dtype, axes, sizes["n"], fixed, _grid(value))
+        fixed = ExportSpec(size=(sizes["h"], sizes["w"]) if sizes["h"] and sizes["w"] else None, channels=sizes["c"])
+        return cls(str(value.name), dtype, axes, sizes["n"], fixed, _quant_params(value))
 
     def normalising(self, mean: list[float], std: list[float], bgr: bool) -> Self:
         """`mean` and `std` are red first. An integer input takes the pixels themselves unless they say otherwise."""
         untouched = not any(mean) and (np.allclose(std, 1) or np.allclose(std, 1 / 255, rtol=0.01))
         if self.dtype.is_integer() and untouched:
             zero = 128 / 255 if self.dtype == ir.DataType.INT8 else 0
-            return replace(self, grid=None, mean=(zero,), std=(1 / 255,), bgr=bgr)
-        if self.dtype.is_integer() and not self.grid:
+            return replace(self, quant_params=None, mean=(zero,), std=(1 / 255,), bgr=bgr)
+        if self.dtype.is_integer() and not self.quant_params:
             raise ModelError(f"it takes {self.dtype} pixels and normalises them itself; leave out --mean and --std")
         return replace(self, mean=tuple(mean), std=tuple(std), bgr=bgr)
 
@@ -60,9 +60,9 @@ class Entrance:
         """The graph's input for uint8 [N, H, W, C], worked out apart from `build`, which it checks."""
         offset, scale = self._arithmetic()
         values = (pixels.astype(np.float32) - offset) * scale
-        if self.grid:
+        if self.quant_params:
             limits = np.iinfo(self.dtype.numpy())
-            values = np.clip(np.rint(values / self.grid[0]) + self.grid[1], limits.min, limits.max)
+            values = np.clip(np.rint(values / self.quant_params[0]) + self.quant_params[1], limits.min, limits.max)
         values = values[..., ::-1] if self.bgr else values
         values = values.transpose(0, 3, 1, 2) if self.layout == "nchw" else values
         return np.ascontiguousarray(values.reshape(self.shape(*pixels.shape)), self.dtype.numpy())
@@ -80,12 +80,12 @@ class Entrance:
             offset, scale = offset[:, None, None], scale[:, None, None]
         if self.bgr:
             value, offset, scale = step("Gather", value, [2, 1, 0], axis=1 if planar else 3), offset[::-1], scale[::-1]
-        if offset.any() or (scale != 1).any() or self.grid:
+        if offset.any() or (scale != 1).any() or self.quant_params:
             value, dtype = step("Cast", value, to=ir.DataType.FLOAT), ir.DataType.FLOAT
             value = step("Sub", value, offset) if offset.any() else value
             value = step("Mul", value, scale) if (scale != 1).any() else value
-        if self.grid:
-            value = step("QuantizeLinear", value, *self.grid)
+        if self.quant_params:
+            value = step("QuantizeLinear", value, *self.quant_params)
         elif dtype != self.dtype:
             value = step("Cast", value, to=self.dtype)
         return step("Reshape", value, [0, 0, 0]) if self.layout == "nhw" else value
@@ -100,7 +100,7 @@ def _layout(dims: list[int | None], asked: Layout | None) -> str:
     if len(dims) == 3 and 3 not in (dims[0], dims[2]):
         return "nhw"
     if len(dims) != 4:
-        raise ModelError(f"its input is {shape}, not a batch of pictures such as Nx3x224x224 or Nx224x224x3")
+        raise ModelError(f"its input is {shape}, not a batch of images such as Nx3x224x224 or Nx224x224x3")
     channels = {"nchw": dims[1], "nhwc": dims[3]}
     possible = [layout for layout, count in channels.items() if count in (1, 3, None) and asked in (None, layout)]
     likely = [layout for layout in possible if channels[layout]] or possible
@@ -111,9 +111,9 @@ def _layout(dims: list[int | None], asked: Layout | None) -> str:
     return likely[0]
 
 
-def _grid(value: ir.Value) -> tuple[NDArray[Any], NDArray[Any]] | None:
+def _quant_params(value: ir.Value) -> tuple[NDArray[Any], NDArray[Any]] | None:
     while moved := only_reader(value, "Transpose", "Reshape"):
         value = moved.outputs[0]
     reader = only_reader(value, "DequantizeLinear", "QLinearConv")
-    step, zero = map(constant, [*reader.inputs, None][1:3]) if reader else (None, None)
-    return (step, zero) if step is not None and zero is not None and step.size == 1 else None
+    scale, zero = map(constant, [*reader.inputs, None][1:3]) if reader else (None, None)
+    return (scale, zero) if scale is not None and zero is not None and scale.size == 1 else None

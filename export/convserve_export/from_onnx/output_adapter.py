@@ -16,22 +16,22 @@ _CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
 
 
 @dataclass(frozen=True)
-class Ending:
+class OutputAdapter:
     position: int  # among the graph's outputs
-    scores: NDArray[Any]  # [pictures, outputs], as real numbers
+    scores: NDArray[Any]  # [images, outputs], as real numbers
     is_matrix: bool  # the graph gives [N, outputs] already
     gives_probabilities: bool
     rounded: bool  # the graph quantises the result of its softmax
 
     @classmethod
     def of(cls, graph: ir.Graph, runs: list[list[Any]], batch: int, classes: int, asked: str | None) -> Self:
-        """`runs` has every output for each of several pictures, which each filled a batch of `batch`."""
+        """`runs` has every output for each of several images, which each filled a batch of `batch`."""
         position = _choose(graph, runs[0], batch, classes, asked)
         value, first = graph.outputs[position], runs[0][position]
         scores = np.array([run[position].reshape(batch, -1)[0] for run in runs])
-        if grid := _grid(value):
-            step, zero = map(constant, grid)
-            scores = (scores.astype(np.float32) - (0 if zero is None else zero)) * step
+        if quant_params := _quant_params(value):
+            scale, zero = map(constant, quant_params)
+            scores = (scores.astype(np.float32) - (0 if zero is None else zero)) * scale
         *trail, last = _trail(value, _RESHAPES + _CONVERSIONS)
         already = are_probabilities(scores, last.op_type, classes)
         rounded = "Softmax" in last.op_type and any("Linear" in node.op_type for node in (*trail, last))
@@ -48,8 +48,8 @@ class Ending:
             softmax = _trail(value, _RESHAPES + _CONVERSIONS)[-1]
             already = softmax.op_type == "Softmax"
             value = softmax.outputs[0] if already else step("DequantizeLinear", *softmax.inputs[:3])
-        elif grid := _grid(value):
-            value = step("DequantizeLinear", value, *grid)
+        elif quant_params := _quant_params(value):
+            value = step("DequantizeLinear", value, *quant_params)
         if self.scores.dtype != np.float32:
             value = step("Cast", value, to=ir.DataType.FLOAT)
         if unround or not self.is_matrix:
@@ -68,7 +68,9 @@ def _choose(graph: ir.Graph, results: list[Any], batch: int, classes: int, asked
     widths = {
         position: result.size // batch
         for position, (value, result) in enumerate(zip(graph.outputs, results, strict=True))
-        if isinstance(result, np.ndarray) and (result.dtype.kind == "f" or _grid(value)) and asked in (None, value.name)
+        if isinstance(result, np.ndarray)
+        and (result.dtype.kind == "f" or _quant_params(value))
+        and asked in (None, value.name)
     }
     if not widths:
         raise ModelError(f"it gives no scores in {asked or ', '.join(map(repr, names))}; export it with its logits")
@@ -83,13 +85,13 @@ def _trail(value: ir.Value, through: tuple[str, ...]) -> list[ir.Node]:
     """The nodes that made `value`, last first, back to the first one that is not of the kinds `through`."""
     node = value.producer()
     if node is None:
-        raise ModelError("its output is not computed from the picture")
+        raise ModelError("its output is not computed from the image")
     source = node.inputs[0] if node.op_type in through else None
     return [node, *(_trail(source, through) if source is not None and source.producer() else ())]
 
 
-def _grid(value: ir.Value) -> list[ir.Value | None] | None:
-    """The step and zero point of a quantised output."""
+def _quant_params(value: ir.Value) -> list[ir.Value | None] | None:
+    """The scale and zero point of a quantised output."""
     if value.dtype not in (ir.DataType.UINT8, ir.DataType.INT8):
         return None
     node = _trail(value, _RESHAPES)[-1]

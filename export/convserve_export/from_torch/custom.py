@@ -16,20 +16,20 @@ import torchvision  # type: ignore[import-untyped]
 from torch import nn
 
 from convserve.errors import ModelError
-from convserve_export.from_torch.source import Source
+from convserve_export.from_torch.source import TorchSource
 from convserve_export.from_torch.timm import with_imagenet_ids
 from convserve_export.from_torch.weights import Weights
-from convserve_export.spec import Facts, crop_fraction
+from convserve_export.spec import ExportSpec, crop_fraction
 
 # These two have extra heads that only training uses, and may rescale their input in a way that weights do not show.
 _INCEPTIONS = {"googlenet": ("aux1.", "aux2."), "inception_v3": ("AuxLogits.",)}
 
 
-def load_own(place: str, call: str, given: Facts, weights: Weights | None) -> Source:
+def load_own(place: str, call: str, given: ExportSpec, weights: Weights | None) -> TorchSource:
     """`place` is a Python file or a module's name. `call` is a class, function or network in it: `Net(width=2)`."""
     name, arguments, options = _parse_call(call)
     title = f"{Path(place).name}:{name}"
-    given.settle(title, {})  # a missing option should show before anyone's code runs
+    given.resolve(title, {})  # a missing option should show before anyone's code runs
 
     def build(seed: int) -> nn.Module:
         with _users_code(title, place), torch.random.fork_rng(devices=[]):
@@ -43,7 +43,7 @@ def load_own(place: str, call: str, given: Facts, weights: Weights | None) -> So
             raise ModelError(f"{title} gives a {type(network).__name__}, not a torch.nn.Module")
         return network.module if isinstance(network, nn.DataParallel) else network
 
-    source = Source.of(build(seed=0), given, title, {"source": title})
+    source = TorchSource.of(build(seed=0), given, title, {"source": title})
     if weights:
         return weights.load_into(source)
     if not all(map(torch.equal, source.network.parameters(), build(seed=1).parameters())):
@@ -51,7 +51,7 @@ def load_own(place: str, call: str, given: Facts, weights: Weights | None) -> So
     return source
 
 
-def load_torchvision(call: str, given: Facts, weights: Weights | None) -> Source:
+def load_torchvision(call: str, given: ExportSpec, weights: Weights | None) -> TorchSource:
     """`call` is `resnet18`, or `resnet18(...)` with arguments. Without `weights`, torchvision's own are downloaded."""
     name, arguments, options = _parse_call(call)
     title = f"torchvision/{name}"
@@ -62,7 +62,7 @@ def load_torchvision(call: str, given: Facts, weights: Weights | None) -> Source
         raise ModelError(f"{title} has the weights {', '.join(editions)}; for a file of your own, use --weights")
     recipe = pretrained.transforms()
     (crop,), (scaled,) = recipe.crop_size, recipe.resize_size
-    published = Facts(
+    published = ExportSpec(
         size=(crop, crop), resize="crop", crop_fraction=crop_fraction(crop, scaled), filter=recipe.interpolation.value
     )
     if not weights:
@@ -70,10 +70,10 @@ def load_torchvision(call: str, given: Facts, weights: Weights | None) -> Source
         published = replace(published, labels=labels, mean=recipe.mean, std=recipe.std)
         with _users_code(title):
             network = torchvision.models.get_model(name, weights=pretrained, **options)
-        return Source.of(network, given.over(published), title, {"source": f"{title}, {pretrained.name}"})
+        return TorchSource.of(network, given.merge(published), title, {"source": f"{title}, {pretrained.name}"})
 
-    facts = given.over(published)
-    defaults = {"num_classes": len(facts.settle(title, {})[0].labels)}
+    spec = given.merge(published)
+    defaults = {"num_classes": len(spec.resolve(title, {})[0].labels)}
     if name in _INCEPTIONS:
         if "transform_input" not in options:
             raise ModelError(
@@ -83,7 +83,7 @@ def load_torchvision(call: str, given: Facts, weights: Weights | None) -> Source
         defaults |= {"aux_logits": False, "init_weights": False}
     with _users_code(title):
         network = torchvision.models.get_model(name, **defaults | options)
-    return weights.load_into(Source.of(network, facts, title, {"source": title}), _INCEPTIONS.get(name, ()))
+    return weights.load_into(TorchSource.of(network, spec, title, {"source": title}), _INCEPTIONS.get(name, ()))
 
 
 def _parse_call(text: str) -> tuple[str, list[Any], dict[str, Any]]:

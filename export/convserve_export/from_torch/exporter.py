@@ -18,14 +18,14 @@ from convserve.errors import ModelError
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME, OUTPUT_NAME, ModelCard
 from convserve.runtime.session import one_line
-from convserve_export.from_torch.source import Normalise, Source
+from convserve_export.from_torch.source import Normalise, TorchSource
 from convserve_export.graph_edits import Floats
 from convserve_export.probabilities import are_probabilities, as_probabilities
 from convserve_export.verify import Reference, probe_images, write_checked
 
 
 class _Deployable(nn.Module):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: TorchSource) -> None:
         super().__init__()
         self.normalise = Normalise(source.mean, source.std)
         self.network = copy.deepcopy(source.network).to("cpu", torch.float32, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
@@ -48,7 +48,7 @@ class _Deployable(nn.Module):
         return scores if self.gives_probabilities else scores.softmax(dim=1)
 
 
-def export(source: Source, out: Path) -> float:
+def export(source: TorchSource, out: Path) -> float:
     """Write `source` as a model file, and return the largest difference from PyTorch in any log probability."""
     module, pixels = _Deployable(source).eval(), probe_images(source.card.resize.shape)
     scores, last_op = _probe(module, pixels)
@@ -64,7 +64,7 @@ def export(source: Source, out: Path) -> float:
 
 
 def _probe(module: _Deployable, pixels: Pixels) -> tuple[Floats, str]:
-    """The network's scores for each picture alone, and the operator that made them, such as "Sigmoid"."""
+    """The network's scores for each image alone, and the operator that made them, such as "Sigmoid"."""
     planes = module.normalise(torch.from_numpy(pixels))
     try:
         with torch.no_grad():
@@ -75,7 +75,7 @@ def _probe(module: _Deployable, pixels: Pixels) -> tuple[Floats, str]:
             )
     except Exception as error:  # the network is someone else's code
         size = "x".join(map(str, planes.shape[1:]))
-        raise ModelError(f"the network fails on a {size} picture ({one_line(error)}); see --size and --grey") from error
+        raise ModelError(f"the network fails on a {size} image ({one_line(error)}); see --size and --grey") from error
     while made_by is not None and re.match("(Unsafe)?View|Reshape|Squeeze|Unsqueeze|Select|Clone", made_by.name()):
         made_by = made_by.next_functions[0][0]
     return scores, made_by.name().split("Backward")[0] if made_by else ""

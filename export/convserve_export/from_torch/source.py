@@ -8,11 +8,11 @@ from pydantic import JsonValue
 from torch import Tensor, nn
 
 from convserve.model.card import ModelCard
-from convserve_export.spec import Facts
+from convserve_export.spec import ExportSpec
 
 
 @dataclass
-class Source:
+class TorchSource:
     """A network from normalised float32 [N, C, H, W] to scores, with all that is needed to feed and read it."""
 
     network: nn.Module
@@ -22,9 +22,9 @@ class Source:
     bgr: bool = False  # the network takes blue first; `mean` and `std` are red first all the same
 
     @classmethod
-    def of(cls, network: nn.Module, facts: Facts, name: str, provenance: dict[str, JsonValue]) -> Self:
-        card, mean, std = facts.settle(name, provenance)
-        return cls(network, mean, std, card, bool(facts.bgr))
+    def of(cls, network: nn.Module, spec: ExportSpec, name: str, provenance: dict[str, JsonValue]) -> Self:
+        card, mean, std = spec.resolve(name, provenance)
+        return cls(network, mean, std, card, bool(spec.bgr))
 
 
 class Normalise(nn.Module):

@@ -11,17 +11,17 @@ from torch import nn
 from convserve.errors import ModelError
 from convserve.model.card import ResizeRule, explain
 from convserve.model.labels import Labels
-from convserve_export.from_torch.source import Source
+from convserve_export.from_torch.source import TorchSource
 from convserve_export.from_torch.weights import Weights
-from convserve_export.spec import Facts
+from convserve_export.spec import ExportSpec
 
 _RESIZE_MODES = {"center": "crop", "squash": "stretch"}
 
 
-def load_timm(name: str, given: Facts = Facts(), weights: Weights | None = None) -> Source:  # noqa: B008 - frozen
+def load_timm(name: str, given: ExportSpec = ExportSpec(), weights: Weights | None = None) -> TorchSource:  # noqa: B008 - frozen
     """`name` is as timm or the Hugging Face hub spells it: `resnet18`, `timm/resnet18.a1_in1k`, `owner/model`.
 
-    With `weights` only the architecture and its picture size are timm's; labels and normalisation must be `given`.
+    With `weights` only the architecture and its image size are timm's; labels and normalisation must be `given`.
     """
     if weights:
         classes = {"num_classes": len(given.labels.names)} if given.labels else {}
@@ -29,12 +29,14 @@ def load_timm(name: str, given: Facts = Facts(), weights: Weights | None = None)
     else:
         network = create_pretrained(name)
     config = published_config(network)
-    published = Facts.of(resize_rule(name, config))
+    published = ExportSpec.of(resize_rule(name, config))
     provenance = {"source": config.get("hf_hub_id") or name, "license": config.get("license")}
     if weights:
-        return weights.load_into(Source.of(network, given.over(published), name, {"source": config["architecture"]}))
+        return weights.load_into(
+            TorchSource.of(network, given.merge(published), name, {"source": config["architecture"]})
+        )
     published = replace(published, labels=_classes(network), mean=list(config["mean"]), std=list(config["std"]))
-    return Source.of(network, given.over(published), name, provenance)
+    return TorchSource.of(network, given.merge(published), name, provenance)
 
 
 def imagenet_labels(subset: str = "imagenet-1k") -> Labels:

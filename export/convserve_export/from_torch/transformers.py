@@ -17,10 +17,10 @@ from convserve.errors import ModelError
 from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ResizeRule
 from convserve.runtime.session import one_line
-from convserve_export.from_torch.source import Source
+from convserve_export.from_torch.source import TorchSource
 from convserve_export.from_torch.timm import with_imagenet_ids
 from convserve_export.graph_edits import Floats
-from convserve_export.spec import Facts, crop_fraction
+from convserve_export.spec import ExportSpec, crop_fraction
 
 Process = Callable[[Image.Image], Floats]  # to normalised [H, W, C]
 
@@ -28,7 +28,7 @@ _FILTERS: dict[int, Literal["bilinear", "bicubic", "lanczos"]] = {1: "lanczos", 
 _MOST_GREY_LEVELS = 5  # of mean difference. A crop that rounds the other way gives about 3, and a wrong one over 10
 
 
-def load_transformers(name: str, given: Facts) -> Source:
+def load_transformers(name: str, given: ExportSpec) -> TorchSource:
     """`name` is a hub name such as `microsoft/resnet-50`, or a folder that `save_pretrained` wrote."""
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
@@ -49,12 +49,12 @@ def load_transformers(name: str, given: Facts) -> Source:
     labels = None if names[0] == "LABEL_0" else with_imagenet_ids(names)  # a placeholder
     channels = given.channels or getattr(config, "num_channels", 3)
     complete = given.size and given.resize and given.mean and given.std
-    published = Facts(channels=channels) if complete else _preprocessing(name, channels, given)
+    published = ExportSpec(channels=channels) if complete else _preprocessing(name, channels, given)
     title = Path(name).resolve().name if Path(name).is_dir() else name
-    return Source.of(network, given.over(replace(published, labels=labels)), name, {"source": title})
+    return TorchSource.of(network, given.merge(replace(published, labels=labels)), name, {"source": title})
 
 
-def _preprocessing(name: str, channels: Literal[1, 3], given: Facts) -> Facts:
+def _preprocessing(name: str, channels: Literal[1, 3], given: ExportSpec) -> ExportSpec:
     try:
         processor: Any = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
 
@@ -75,8 +75,8 @@ def _preprocessing(name: str, channels: Literal[1, 3], given: Facts) -> Facts:
 
 def _imitate(
     process: Process, channels: Literal[1, 3], resize_filter: Literal["bilinear", "bicubic", "lanczos"]
-) -> Facts:
-    """Normalisation and channel order from plain colours, and the resize rule that comes closest on a wide picture."""
+) -> ExportSpec:
+    """Normalisation and channel order from plain colours, and the resize rule that comes closest on a wide image."""
     black, white, red = (process(Image.new("RGB", (512, 512), colour)) for colour in ("black", "white", "red"))
     height, width, _ = black.shape
     low, span = black[height // 2, width // 2].astype(float), (white - black)[height // 2, width // 2].astype(float)
@@ -84,17 +84,17 @@ def _imitate(
     order = slice(None, None, -1 if bgr else 1)
 
     patches = np.random.default_rng(0).integers(0, 256, (8, 16, 3), np.uint8)
-    picture = Image.fromarray(patches).resize((2 * height, height), Image.Resampling.BICUBIC)
-    seen = (255 * (process(picture) - low) / span)[..., order]
+    image = Image.fromarray(patches).resize((2 * height, height), Image.Resampling.BICUBIC)
+    seen = (255 * (process(image) - low) / span)[..., order]
     if seen.shape != black.shape:
-        raise ValueError("its output size depends on the picture")
+        raise ValueError("its output size depends on the image")
     rules = [
         ResizeRule(height=height, width=width, channels=channels, mode=mode, crop_fraction=share, filter=resize_filter)
         for mode in ("crop", "stretch")
         for share in (crop_fraction(height, scaled) for scaled in range(height, 3 * height // 2 + 1))
     ]
-    errors = [float(np.abs(to_pixels(picture, rule) - seen).mean()) for rule in rules]
+    errors = [float(np.abs(to_pixels(image, rule) - seen).mean()) for rule in rules]
     if not min(errors) <= _MOST_GREY_LEVELS:
         raise ValueError(f"the closest crop or stretch is {min(errors):.0f} grey levels off")
     mean, std = (values[order].round(6).tolist() for values in (-low / span, 1 / span))
-    return replace(Facts.of(rules[errors.index(min(errors))]), mean=mean, std=std, bgr=bgr)
+    return replace(ExportSpec.of(rules[errors.index(min(errors))]), mean=mean, std=std, bgr=bgr)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from convserve.errors import ModelError
-from convserve_export.from_torch.source import Source
+from convserve_export.from_torch.source import TorchSource
 
 # Training scripts save their options and their best score beside the weights.
 _PLAIN_DATA: list[Any] = [
@@ -27,7 +27,7 @@ class Weights:
     path: Path
     key: str | None = None  # which part of a checkpoint that holds several networks
 
-    def load_into(self, source: Source, unused: tuple[str, ...] = ()) -> Source:
+    def load_into(self, source: TorchSource, unused: tuple[str, ...] = ()) -> TorchSource:
         """Every tensor must fit, and none may be left over, except those whose names start with one of `unused`."""
         stored = dict(_tensors(self._read()))
         wanted = source.network.state_dict()

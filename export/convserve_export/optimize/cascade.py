@@ -1,4 +1,4 @@
-"""Planning a cascade on calibration pictures: what its first stage sees, which stages to pair, and the threshold."""
+"""Planning a cascade on calibration images: what its first stage sees, which stages to pair, and the threshold."""
 
 import itertools
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from convserve_export.optimize.comparison import seconds_per_image
 from convserve_export.optimize.inference import predict
 from convserve_export.optimize.variants import Network, Variant, stage_of, variants_of
 
-# The part of the allowed loss that each cascade may spend on the calibration pictures. Two are enough: the more
+# The part of the allowed loss that each cascade may spend on the calibration images. Two are enough: the more
 # thresholds are scored, the likelier it is that one passes by luck.
 _BUDGETS = {"cautious cascade": 1 / 3, "cascade": 1.0}
 # When two models differ, the original is not always the right one. The other's opinion counts for this much.
@@ -82,7 +82,7 @@ def cascades(
 def expected_losses(reference: Probabilities, outputs: Probabilities, labelled: bool) -> NDArray[np.float64]:
     """What each answer is expected to cost; the mean is the share of top-1, or else of agreement, that is lost.
 
-    Labels play no part. Calibration pictures often have none, or are training pictures that the original has learnt.
+    Labels play no part. Calibration images often have none, or are training images that the original has learnt.
     """
     images, theirs, ours = np.arange(len(reference)), reference.argmax(axis=1), outputs.argmax(axis=1)
     if not labelled:
@@ -104,7 +104,7 @@ def lowest_threshold(
     if too_much[0]:
         return None
     answered = int(too_much.argmax()) - 1 if too_much.any() else len(order)
-    # Halfway to the next picture; no margin is above 1 or below 0.
+    # Halfway to the next image; no margin is above 1 or below 0.
     edges = [2.0, *sureness[order].tolist(), 0.0]
     threshold = float(np.float32((edges[answered] + edges[answered + 1]) / 2))
     if answered and edges[answered] == edges[answered + 1]:  # equal margins cannot be told apart, so all go on
@@ -115,7 +115,7 @@ def lowest_threshold(
 def _best_view(first: ir.Model, network: Network, labelled: bool) -> tuple[Size, Pixels, Probabilities]:
     """The crop on which `first` is least often sure and wrong, with its input and output for that crop.
 
-    Shrinking keeps all of a picture; cropping keeps the scale that the network has learnt.
+    Shrinking keeps all of an image; cropping keeps the scale that the network has learnt.
     """
     full = np.array(network.pixels.shape[1:3])
     least = np.minimum(input_shape(first)[:2], full)

@@ -1,4 +1,4 @@
-"""Two networks in one graph: the cheap one answers when it is sure, and the other pictures go on to the full one."""
+"""Two networks in one graph: the cheap one answers when it is sure, and the other images go on to the full one."""
 
 import numpy as np
 import onnx_ir as ir
@@ -19,8 +19,8 @@ def margins(probabilities: Probabilities) -> Floats:
 
 
 def join(first: ir.Model, crop: Size, threshold: float, second: ir.Model) -> ir.Model:
-    """`first` sees the middle `crop` of each picture. `second` answers, picture by picture, where the margin of
-    `first` is under `threshold`, and does not run at all for a batch without such a picture.
+    """`first` sees the middle `crop` of each image. `second` answers, image by image, where the margin of
+    `first` is under `threshold`, and does not run at all for a batch without such an image.
     """
     model = _front(first, input_shape(second), crop)
     graph, image = model.graph, model.graph.inputs[0]
@@ -52,14 +52,14 @@ def seen_by(first: ir.Model, crop: Size, pixels: Pixels) -> Pixels:
 
 
 def at_resolution(model: ir.Model, size: Size) -> ir.Model:
-    """The same network, declared to take pictures of another size."""
+    """The same network, declared to take images of another size."""
     model = model.clone()
     model.graph.inputs[0].shape = ir.Shape(["N", *size, input_shape(model)[2]])
     return model
 
 
 def _front(first: ir.Model, shape: tuple[int, ...], crop: Size) -> ir.Model:
-    """A model from pictures of `shape` to the input of `first`."""
+    """A model from images of `shape` to the input of `first`."""
     image = ir.val(INPUT_NAME, ir.DataType.UINT8, ["N", *shape])
     graph = ir.Graph([image], [], nodes=[], opset_imports=dict(first.opset_imports), name="cascade")
     start = (np.array(shape[:2]) - crop) // 2

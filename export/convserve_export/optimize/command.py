@@ -14,11 +14,11 @@ if TYPE_CHECKING:
 
 def command(
     model: Annotated[Path, typer.Argument(help="A model file.")],
-    data: Annotated[Path, typer.Option(help="Pictures to score on: class folders, splits of them, or unlabelled.")],
+    data: Annotated[Path, typer.Option(help="OptimizeData to score on: class folders, splits of them, or unlabelled.")],
     out: Annotated[Path, typer.Option(dir_okay=False, help="The model file to write.")],
     keep: Annotated[float, typer.Option(help="The share of the original's top-1 to keep.")] = 0.99,
     calibrate: Annotated[
-        Path | None, typer.Option(help="Pictures to calibrate on. Default: the train split, or a fifth of --data.")
+        Path | None, typer.Option(help="OptimizeData to calibrate on. Default: the train split, or a fifth of --data.")
     ] = None,
     agree: Annotated[float, typer.Option(help="Without labels: the share of answers that must stay the same.")] = 0.93,
     force: Annotated[bool, typer.Option("--force", help="Decide even on fewer than 300 scoring images.")] = False,
@@ -33,7 +33,7 @@ def command(
 ) -> None:
     """Write the fastest variant of a model that keeps its accuracy.
 
-    Variants are timed on this machine's device, and scored on pictures that played no part in making them: on the CPU
+    Variants are timed on this machine's device, and scored on images that played no part in making them: on the CPU
     exact rewrites, int8, and a cascade on request; on a GPU fp16. If none is both faster and accurate enough, the
     output is the fp32 model.
     """

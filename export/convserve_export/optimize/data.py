@@ -1,4 +1,4 @@
-"""Which pictures calibrate and which score. No picture does both, whatever it is called."""
+"""Which images calibrate and which score. No image does both, whatever it is called."""
 
 import hashlib
 import random
@@ -13,14 +13,14 @@ from convserve.imaging.decode import Pixels
 from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ModelCard, ResizeRule
 from convserve.terminal import note
-from convserve_export.optimize.inference import in_lanes
+from convserve_export.optimize.inference import in_parallel
 
 MOST_CALIBRATION = 256
 
 
 @dataclass
-class Pictures:
-    """Calibration pictures are held as pixels. Scoring pictures, of any number, are read as they are needed."""
+class OptimizeData:
+    """Calibration images are held as pixels. Scoring images, of any number, are read as they are needed."""
 
     rule: ResizeRule
     calibration: Pixels
@@ -33,12 +33,12 @@ class Pictures:
         self._used = set(map(_fingerprint, self.calibration))
 
     def for_scoring(self, position: int) -> Pixels | None:
-        """None for a picture that is unreadable, or that calibration has seen."""
+        """None for an image that is unreadable, or that calibration has seen."""
         pixels = _read(self.scoring[position], self.rule)
         return None if pixels is None or _fingerprint(pixels) in self._used else pixels
 
 
-def choose_pictures(data: Path, calibrate: Path | None, card: ModelCard) -> Pictures:
+def choose_images(data: Path, calibrate: Path | None, card: ModelCard) -> OptimizeData:
     """Calibrate on `calibrate`, or the train split, or else a fifth of `data`. Score where `eval` does."""
     folder = scoring_folder(data)
     source = split_folders(calibrate or data).get("train", calibrate or folder)
@@ -47,14 +47,14 @@ def choose_pictures(data: Path, calibrate: Path | None, card: ModelCard) -> Pict
     pool = _files(source)
     count = max(1, len(pool) // 5) if source.samefile(folder) else len(pool)
     drawn = random.Random(0).sample(pool, min(count, MOST_CALIBRATION))
-    pixels = [each for each in in_lanes(lambda path: _read(path, card.resize), drawn) if each is not None]
+    pixels = [each for each in in_parallel(lambda path: _read(path, card.resize), drawn) if each is not None]
     if not pixels:
         raise DataError(f"none of the {len(drawn)} files drawn from {source} for calibration can be read")
-    return Pictures(card.resize, np.array(pixels), source, scoring, folder, truths)
+    return OptimizeData(card.resize, np.array(pixels), source, scoring, folder, truths)
 
 
 def _labelled(folder: Path, card: ModelCard) -> tuple[list[Path], list[int] | None]:
-    """Pictures count as labelled once any of their folders is named after a class. Then every folder must be."""
+    """OptimizeData count as labelled once any of their folders is named after a class. Then every folder must be."""
     files = _files(folder)
     folders = {path.relative_to(folder).parts[0] for path in files if path.parent != folder}
     if folders.isdisjoint([*card.labels, *(card.class_ids or ())]):
@@ -66,7 +66,7 @@ def _labelled(folder: Path, card: ModelCard) -> tuple[list[Path], list[int] | No
 
 def _files(folder: Path) -> list[Path]:
     if not (files := list(image_files(folder))):
-        raise DataError(f"{folder} has no pictures")
+        raise DataError(f"{folder} has no images")
     return files
 
 

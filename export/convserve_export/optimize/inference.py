@@ -20,7 +20,7 @@ R = TypeVar("R")
 
 BATCH = 4  # the middle of what a server's lane takes
 GPU_BATCH = 16
-_MOST_LANES = 8  # each holds a batch's activations
+_MOST_THREADS = 8  # each holds a batch's activations
 
 
 def session_for(model: ir.Model, device: Device = "cpu") -> InferenceSession:
@@ -28,9 +28,9 @@ def session_for(model: ir.Model, device: Device = "cpu") -> InferenceSession:
     return open_session(ir.to_proto(model).SerializeToString(), device)
 
 
-def in_lanes(work: Callable[[T], R], items: Sequence[T], device: Device = "cpu") -> Iterator[R]:
+def in_parallel(work: Callable[[T], R], items: Sequence[T], device: Device = "cpu") -> Iterator[R]:
     """`work` on every item, in order. Only one result for each lane waits in memory."""
-    lanes = min(cpu_budget(), _MOST_LANES) if device == "cpu" else 1
+    lanes = min(cpu_budget(), _MOST_THREADS) if device == "cpu" else 1
     with ThreadPoolExecutor(lanes) as pool:
         for start in range(0, len(items), lanes):
             yield from pool.map(work, items[start : start + lanes])
@@ -58,7 +58,7 @@ def run(session: InferenceSession, pixels: Pixels) -> list[NDArray[Any]]:
 
 
 def predict(model: ir.Model, pixels: Pixels, device: Device = "cpu") -> NDArray[Any]:
-    """The model's output for any number of pictures."""
+    """The model's output for any number of images."""
     session = session_for(model, device)
-    outputs = in_lanes(lambda batch: run(session, batch)[0], batches_for(pixels, device), device)
+    outputs = in_parallel(lambda batch: run(session, batch)[0], batches_for(pixels, device), device)
     return np.concatenate(list(outputs))[: len(pixels)]

@@ -1,4 +1,4 @@
-"""From a model file and pictures to the fastest model file that is accurate enough."""
+"""From a model file and images to the fastest model file that is accurate enough."""
 
 import platform
 from pathlib import Path
@@ -20,7 +20,7 @@ from convserve.terminal import note
 from convserve_export.graph_edits import editable
 from convserve_export.optimize.cascade import FirstStage, cascades
 from convserve_export.optimize.cascade_graph import at_resolution
-from convserve_export.optimize.data import choose_pictures
+from convserve_export.optimize.data import choose_images
 from convserve_export.optimize.inference import predict
 from convserve_export.optimize.scoring import choose, score
 from convserve_export.optimize.variants import Network, gpu_variants_of, stage_of, variants_of
@@ -62,22 +62,22 @@ def optimize(
         first = FirstStage(cascade.name, cascade, models[1])
     elif cascade is not None:
         first = _smaller(source, models[0], card, cascade)
-    pictures = choose_pictures(data, calibrate, card)
-    labelled = pictures.truths is not None
+    splits = choose_images(data, calibrate, card)
+    labelled = splits.truths is not None
     required = keep if labelled else agree
 
     with replacing(out) as draft:
         draft.touch()  # a folder that cannot be written should show now, not after minutes of work
-        note(f"Calibrating {source.name} on {len(pictures.calibration)} images from {pictures.calibration_folder}")
-        network = Network(models[0], pictures.calibration, predict(models[0], pictures.calibration))
+        note(f"Calibrating {source.name} on {len(splits.calibration)} images from {splits.calibration_folder}")
+        network = Network(models[0], splits.calibration, predict(models[0], splits.calibration))
         # A divergence of x nats tends to cost well under x of the top-1.
         tolerance = max(1 - keep, _LEAST_TOLERANCE)
         variants = variants_of(network, tolerance) if device == "cpu" else gpu_variants_of(network, tolerance, device)
         if first:
             note(f"Calibrating the first stage, {first.name}")
             variants += cascades(first, source, network, variants, required, labelled)
-        note(f"Scoring {len(variants)} variants on {pictures.scoring_folder}, on the {device} device")
-        trials, images = score(variants, pictures, device)
+        note(f"Scoring {len(variants)} variants on {splits.scoring_folder}, on the {device} device")
+        trials, images = score(variants, splits, device)
         best, reason = choose(trials, {each.name for each in variants if each.exact}, required, images, force)
         chosen = next(each for each in variants if each.name == best.name)
 
@@ -87,10 +87,10 @@ def optimize(
             reason=reason,
             criterion="kept" if labelled else "agreement",
             required=required,
-            data=pictures.scoring_folder.resolve().name,
+            data=splits.scoring_folder.resolve().name,
             images=images,
-            calibration_data=pictures.calibration_folder.resolve().name,
-            calibration_images=len(pictures.calibration),
+            calibration_data=splits.calibration_folder.resolve().name,
+            calibration_images=len(splits.calibration),
             machine=f"{platform.machine()}, {cpu_budget()} cores",
             device=device,
             trials=trials,
@@ -113,7 +113,7 @@ def optimize(
 def _card(path: Path) -> ModelCard:
     card = Classifier(path, "cpu").card
     if card.stages and not card.optimization:
-        raise ModelError(f"{path} loops over its pictures, which hides its layers; give its source an open batch size")
+        raise ModelError(f"{path} loops over its images, which hides its layers; give its source an open batch size")
     if card.stages:
         raise ModelError(f"{path} is already optimised; start from its source, {card.stages[-1].name}")
     return card

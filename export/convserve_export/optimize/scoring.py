@@ -1,4 +1,4 @@
-"""Every variant on the same scoring pictures, run as a loaded server runs them, and the choice among them."""
+"""Every variant on the same scoring images, run as a loaded server runs them, and the choice among them."""
 
 import time
 from collections.abc import Sequence
@@ -8,30 +8,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve.errors import DataError, ModelError
-from convserve.model.card import Trial
+from convserve.model.card import VariantResult
 from convserve.runtime.devices import Device
 from convserve.terminal import note, progress
 from convserve_export.optimize.comparison import FASTER, divergences, kept_share, wilson_interval
-from convserve_export.optimize.data import Pictures
-from convserve_export.optimize.inference import batches_for, in_lanes, run, session_for
+from convserve_export.optimize.data import OptimizeData
+from convserve_export.optimize.inference import batches_for, in_parallel, run, session_for
 from convserve_export.optimize.variants import Variant
 
 FEWEST_IMAGES = 300
-_TURN = 16  # pictures; variants take turns, so that other work on the machine hits all alike
+_TURN = 16  # images; variants take turns, so that other work on the machine hits all alike
 
 
-def score(variants: Sequence[Variant], pictures: Pictures, device: Device = "cpu") -> tuple[list[Trial], int]:
-    """A trial for each variant, of which the first is the original, and the number of pictures that were scored.
+def score(variants: Sequence[Variant], splits: OptimizeData, device: Device = "cpu") -> tuple[list[VariantResult], int]:
+    """A trial for each variant, of which the first is the original, and the number of images that were scored.
 
-    A variant whose output is not finite for some picture has no trial, as a server would refuse that picture.
+    A variant whose output is not finite for some image has no trial, as a server would refuse that image.
     """
     sessions = [session_for(variant.model, device) for variant in variants]
     for session in sessions:  # a first run sets up memory
-        run(session, batches_for(pictures.calibration, device)[0])
+        run(session, batches_for(splits.calibration, device)[0])
 
     def turn(start: int) -> tuple[NDArray[Any], ...] | None:
-        """The pictures' positions, and [variants, pictures] of answers, confidences, divergences and seconds."""
-        read = {at: pictures.for_scoring(at) for at in range(start, min(start + _TURN, len(pictures.scoring)))}
+        """The images' positions, and [variants, images] of answers, confidences, divergences and seconds."""
+        read = {at: splits.for_scoring(at) for at in range(start, min(start + _TURN, len(splits.scoring)))}
         usable = {at: pixels for at, pixels in read.items() if pixels is not None}
         if not usable:
             return None
@@ -49,21 +49,21 @@ def score(variants: Sequence[Variant], pictures: Pictures, device: Device = "cpu
             np.array(seconds),
         )
 
-    starts = range(0, len(pictures.scoring), _TURN)
-    turns = [each for each in progress(in_lanes(turn, starts, device), len(starts), "Scoring") if each]
+    starts = range(0, len(splits.scoring), _TURN)
+    turns = [each for each in progress(in_parallel(turn, starts, device), len(starts), "Scoring") if each]
     if not turns:
         raise DataError(
-            f"no picture in {pictures.scoring_folder} is left to score on: each is unreadable or used for calibration"
+            f"no image in {splits.scoring_folder} is left to score on: each is unreadable or used for calibration"
         )
     positions, answers, sureness, apart, seconds = (np.hstack(parts) for parts in zip(*turns, strict=True))
-    right = None if pictures.truths is None else answers == np.array(pictures.truths)[positions]
+    right = None if splits.truths is None else answers == np.array(splits.truths)[positions]
     if right is not None and not right[0].any():
-        raise DataError(f"the original gets no picture in {pictures.scoring_folder} right; check the folders' names")
+        raise DataError(f"the original gets no image in {splits.scoring_folder} right; check the folders' names")
 
     trials = []
     for row, variant in enumerate(variants):
         if overflows := np.count_nonzero(~np.isfinite(apart[row])):
-            fault = f"{variant.name} gives no finite probabilities for {overflows} of the pictures"
+            fault = f"{variant.name} gives no finite probabilities for {overflows} of the images"
             if not row:
                 raise ModelError(f"the original in {fault}")
             note(f"{fault}, so it is ruled out.")
@@ -73,7 +73,7 @@ def score(variants: Sequence[Variant], pictures: Pictures, device: Device = "cpu
         if right is not None:
             top1, (kept, interval) = float(right[row].mean()), kept_share(right[0], right[row])
         trials.append(
-            Trial(
+            VariantResult(
                 name=variant.name,
                 recipe=variant.recipe,
                 ms_per_image=1e3 * seconds[row].mean(),
@@ -88,13 +88,15 @@ def score(variants: Sequence[Variant], pictures: Pictures, device: Device = "cpu
     return trials, len(positions)
 
 
-def choose(trials: Sequence[Trial], exact: set[str], required: float, images: int, force: bool) -> tuple[Trial, str]:
+def choose(
+    trials: Sequence[VariantResult], exact: set[str], required: float, images: int, force: bool
+) -> tuple[VariantResult, str]:
     """The fastest trial whose point estimate reaches `required`, or else the original, and the reason in words."""
     original = trials[0]
     measure = "agreement with the original" if original.kept is None else "of the original's top-1"
     can_tell = force or images >= FEWEST_IMAGES
 
-    def share(trial: Trial) -> float:
+    def share(trial: VariantResult) -> float:
         return trial.agreement if trial.kept is None else trial.kept
 
     passed = [

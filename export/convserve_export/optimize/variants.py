@@ -1,4 +1,4 @@
-"""The single-network variants of a model. Every choice here is made on calibration pictures or by the clock."""
+"""The single-network variants of a model. Every choice here is made on calibration images or by the clock."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,13 +17,13 @@ from convserve_export.graph_edits import input_shape, name_of, up_to
 from convserve_export.optimize.comparison import FASTER, divergences, seconds_per_image
 from convserve_export.optimize.inference import predict
 from convserve_export.optimize.passes.channels import drop_dead_channels, equalise
-from convserve_export.optimize.passes.fp16 import SUMMING, Halver
+from convserve_export.optimize.passes.fp16 import SUMMING, Fp16Converter
 from convserve_export.optimize.passes.int8 import CLIP_COSTS, Quantiser, quantisable
 from convserve_export.optimize.passes.stem import fold_stem
 from convserve_export.optimize.passes.weight_layers import layers_and_projections
 
 _FOLDED, _BLOCKS = "normalisation folded into the stem", "space-to-depth stem"
-_PROBES = 48  # pictures that compare settings; a third of them rank layers
+_PROBES = 48  # images that compare settings; a third of them rank layers
 _MOST_RUNS = 24  # a deep network's layers are ranked in runs of neighbours
 
 
@@ -38,14 +38,14 @@ class Variant:
 
 @dataclass
 class Network:
-    """A float model with its calibration pictures, and its output for them."""
+    """A float model with its calibration images, and its output for them."""
 
     model: ir.Model
     pixels: Pixels
     reference: Probabilities
 
     def divergence(self, model: ir.Model, count: int, device: Device = "cpu") -> float:
-        """The mean on the `count` pictures with the least sure answers, where a small error shows best."""
+        """The mean on the `count` images with the least sure answers, where a small error shows best."""
         probes = np.argsort(self.reference.max(axis=1), kind="stable")[:count]
         return float(divergences(self.reference[probes], predict(model, self.pixels[probes], device)).mean())
 
@@ -75,13 +75,13 @@ def variants_of(network: Network, tolerance: float | None) -> list[Variant]:
 
 def gpu_variants_of(network: Network, tolerance: float, device: Device) -> list[Variant]:
     """The original and fp16. If that diverges by more than `tolerance` nats, also one with its sums in float32."""
-    original, halver = Variant("fp32", network.model, exact=True), Halver(network.model, network.pixels)
-    if not halver.has_work:
+    original, converter = Variant("fp32", network.model, exact=True), Fp16Converter(network.model, network.pixels)
+    if not converter.has_work:
         note("There is no fp16 variant: the model has no float32 Conv, Gemm or MatMul that fits in float16.")
         return [original]
     recipe = ["weights and activations in float16"]
-    recipe += [f"left in float32, as too large: {', '.join(halver.too_large)}"] if halver.too_large else []
-    whole = Variant("fp16", halver.build(), recipe)
+    recipe += [f"left in float32, as too large: {', '.join(converter.too_large)}"] if converter.too_large else []
+    whole = Variant("fp16", converter.build(), recipe)
     try:
         if network.divergence(whole.model, _PROBES, device) <= tolerance:
             return [original, whole]
@@ -89,7 +89,7 @@ def gpu_variants_of(network: Network, tolerance: float, device: Device) -> list[
         note(f"There is no fp16 variant: {error}")
         return [original]
     careful = [*recipe, "pooling, normalisation and the last layer in float32"]
-    return [original, whole, Variant("fp16 + float", halver.build((*SUMMING, halver.last_layer)), careful)]
+    return [original, whole, Variant("fp16 + float", converter.build((*SUMMING, converter.last_layer)), careful)]
 
 
 def _fastest(start: Variant, rewrites: dict[str, ir.Model | None], pixels: Pixels) -> Variant:

@@ -14,9 +14,9 @@ import typer
 
 from benchmarks.serving.charts import draw
 from benchmarks.serving.markdown import comparisons, rewrite, tables
-from benchmarks.serving.model_files import Models
+from benchmarks.serving.model_files import ModelFiles
 from benchmarks.serving.rows import ROWS
-from benchmarks.serving.runner import Heat
+from benchmarks.serving.runner import RowRunner
 from convserve.runtime.cpus import cpu_budget
 
 ROOT = Path(__file__).parents[3]
@@ -41,13 +41,13 @@ def main(
     results.mkdir(parents=True, exist_ok=True)
     if not tables_only:
         _check_machine(data)
-        models = Models(WORK / "bench", data.resolve())
+        models = ModelFiles(WORK / "bench", data.resolve())
         for name in rows or ROWS:
-            heat = Heat(name, data.resolve(), models, peers)
-            winners = heat.tune(results / "sweeps.json")
+            runner = RowRunner(name, data.resolve(), models, peers)
+            winners = runner.tune(results / "sweeps.json")
             if not sweep_only:
                 conditions = {"hardware": hardware, "date": str(datetime.date.today()), "seconds": seconds}
-                record = conditions | {"versions": _versions(), "entrants": heat.race(winners, rounds, seconds)}
+                record = conditions | {"versions": _versions(), "entrants": runner.race(winners, rounds, seconds)}
                 (results / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
     if stored := {name: json.loads(path.read_text()) for name in ROWS if (path := results / f"{name}.json").exists()}:
         text = tables(stored)

@@ -13,7 +13,7 @@ import torch
 import typer
 
 from benchmarks.serving.measures import closed_loop
-from benchmarks.serving.model_files import TIMM_NAMES, Models
+from benchmarks.serving.model_files import TIMM_NAMES, ModelFiles
 from benchmarks.serving.servers import Entrant, running
 from convserve.datasets import image_files
 from convserve.imaging.preprocess import to_pixels
@@ -36,7 +36,7 @@ def main(
     rounds: Annotated[int, typer.Option(min=1, help="Turns for each server.")] = 3,
 ) -> None:
     """Check ResNet-18 on a GPU against PyTorch on the CPU, then time it beside eager PyTorch and plain FastAPI."""
-    models, files = Models(WORK / "bench", WORK / "data"), [file.read_bytes() for file in image_files(images)]
+    models, files = ModelFiles(WORK / "bench", WORK / "data"), [file.read_bytes() for file in image_files(images)]
     classifier, source = Classifier(models.ours(NETWORK), device), load_timm(TIMM_NAMES[NETWORK])
     classifier.warm_up()
     rule = classifier.card.resize

@@ -18,7 +18,7 @@ import typer
 from PIL import Image
 
 from benchmarks.serving.measures import Request, closed_loop_of
-from benchmarks.serving.model_files import Models
+from benchmarks.serving.model_files import ModelFiles
 from benchmarks.serving.servers import Entrant, running
 from convserve.datasets import image_files
 from convserve.imaging.decode import read_image
@@ -39,13 +39,13 @@ PROTOCOLS: tuple[Protocol, ...] = ("raw", "multipart", "json", "v2")
 
 def main(data: Annotated[Path, typer.Option(help="As for the race.")] = WORK / "data") -> None:
     """Print a table of timings."""
-    models = Models(WORK / "bench", data)
+    models = ModelFiles(WORK / "bench", data)
     for rows in (_formats, _protocols, _commands):
         for name, figure in rows(models, data):
             print(f"| {name} | {figure} |", flush=True)
 
 
-def _formats(models: Models, data: Path) -> Iterator[tuple[str, str]]:
+def _formats(models: ModelFiles, data: Path) -> Iterator[tuple[str, str]]:
     pillow_heif.register_heif_opener()
     web = [file.read_bytes() for file in image_files(data / "imagenet-full")]
     photo = max((read_image(file.read_bytes()) for file in image_files(data / "photos")), key=lambda each: each.width)
@@ -65,7 +65,7 @@ def _formats(models: Models, data: Path) -> Iterator[tuple[str, str]]:
             yield f"/predict/batch, {count} web JPEGs in base64", f"{1000 * seconds:.1f} ms"
 
 
-def _protocols(models: Models, data: Path) -> Iterator[tuple[str, str]]:
+def _protocols(models: ModelFiles, data: Path) -> Iterator[tuple[str, str]]:
     files = [file.read_bytes() for file in list(image_files(data / "cifar10/test"))[::5]]
     infer = "/v2/models/tiny/infer"
     requests: dict[str, tuple[str, list[Request]]] = {
@@ -82,7 +82,7 @@ def _protocols(models: Models, data: Path) -> Iterator[tuple[str, str]]:
         yield f"tiny, {way}", f"{rate:,.0f}/s ({rate / statistics.median(rates['raw']):.0%})"
 
 
-def _commands(models: Models, data: Path) -> Iterator[tuple[str, str]]:
+def _commands(models: ModelFiles, data: Path) -> Iterator[tuple[str, str]]:
     yield "`--help`", f"{_median_s(_convserve, '--help'):.2f} s"
     for model, folder in (("tiny", "cifar10/test"), ("resnet18-int8", "imagenet-val")):
         files = list(image_files(data / folder))
@@ -93,7 +93,7 @@ def _commands(models: Models, data: Path) -> Iterator[tuple[str, str]]:
             yield f"`{command}`, {model}, {len(files):,} files", f"{seconds:.2f} s; {rate:,.0f}/s after start-up"
 
 
-def _entrant(models: Models, name: str) -> Entrant:
+def _entrant(models: ModelFiles, name: str) -> Entrant:
     return Entrant("convserve", models.ours(name), False, Classifier(models.ours(name), "cpu").card.resize, {})
 
 

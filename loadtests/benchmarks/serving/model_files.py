@@ -11,7 +11,7 @@ from torch import nn
 from convserve_export.from_torch.exporter import export
 from convserve_export.from_torch.timm import create_pretrained
 from convserve_training.checkpoint import Checkpoint
-from convserve_training.config import Choices
+from convserve_training.config import TrainOptions
 from convserve_training.run import train
 
 TIMM_NAMES = {
@@ -27,7 +27,7 @@ OPTIMISED: dict[str, tuple[str, str | None]] = {
 }
 
 
-class Models:
+class ModelFiles:
     def __init__(self, folder: Path, data: Path) -> None:
         self._folder, self._data = folder, data
         folder.mkdir(parents=True, exist_ok=True)
@@ -62,7 +62,7 @@ class Models:
         layers = "conv 5x5x16, batchnorm, relu, pool, conv 5x5x16, batchnorm, relu, pool, dense"
         mean, std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # as the peers normalise
         with tempfile.TemporaryDirectory() as run:
-            train(self._data / "cifar10", Path(run), Choices(layers, epochs=2, mean=mean, std=std), device="cpu")
+            train(self._data / "cifar10", Path(run), TrainOptions(layers, epochs=2, mean=mean, std=std), device="cpu")
             source = Checkpoint.load(Path(run)).source()
         export(source, path)
         _export_plain(source.network, 32, path.with_suffix(".plain.onnx"))

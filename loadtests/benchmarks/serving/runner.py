@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.serving.measures import closed_loop, highest_rate, top_answers
-from benchmarks.serving.model_files import Models
+from benchmarks.serving.model_files import ModelFiles
 from benchmarks.serving.rows import PEERS, PLAIN, ROWS, Row, sweep
 from benchmarks.serving.servers import Entrant, Running, running, wait_until_idle
 from convserve.datasets import class_indices, class_samples, image_files
@@ -23,10 +23,10 @@ SWEEP_SECONDS = 3
 
 
 @dataclass
-class Heat:
+class RowRunner:
     name: str
     data: Path
-    models: Models
+    models: ModelFiles
     peers_venv: Path
 
     @property
@@ -45,7 +45,7 @@ class Heat:
     def tune(self, stored: Path) -> dict[str, dict[str, int]]:
         """Each peer's best settings on the plain export. Sweeps are kept in `stored`, and only missing ones run."""
         if self.row.tuned_as:
-            return Heat(self.row.tuned_as, self.data, self.models, self.peers_venv).tune(stored)
+            return RowRunner(self.row.tuned_as, self.data, self.models, self.peers_venv).tune(stored)
         sweeps = json.loads(stored.read_text()) if stored.exists() else {}
         tried = sweeps.setdefault(self.name, {})
         for peer in PEERS:

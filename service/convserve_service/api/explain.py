@@ -10,7 +10,7 @@ from convserve.report import LayerReport
 from convserve_service.api import explanations
 from convserve_service.api.schemas import errors, upload_body
 from convserve_service.errors import RequestError
-from convserve_service.models.served_model import Model
+from convserve_service.models.served_model import ServedModel
 from convserve_service.protocols.native import DEFAULT_TOP_K
 from convserve_service.scheduling.admission import admit
 from convserve_service.scheduling.lane import View
@@ -23,7 +23,7 @@ Version = Annotated[str | None, Query(description="Default: the highest.")]
 
 
 def add_view_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
-    store, turns = service.store, service.turns
+    store, explain_slot = service.store, service.explain_slot
     options = {"tags": ["inside"], **options}
     with_upload = {
         "responses": errors(400, 404, 408, 409, 413, 415, 500, 503),
@@ -31,21 +31,21 @@ def add_view_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> 
         **options,
     }
 
-    async def named(name: str, version: Version = None) -> Model:
+    async def named(name: str, version: Version = None) -> ServedModel:
         return store.get(name, version)
 
-    async def of_upload(model: Model, request: Request, view: View) -> Any:
+    async def of_upload(model: ServedModel, request: Request, view: View) -> Any:
         (outcome,) = await admit(service, model, request.scope, request.receive, top_k=1, view=view)
         if isinstance(outcome, ConvserveError):
             raise outcome
         return outcome
 
     @app.get("/models/{name}/report", responses=errors(400, 404, 409, 500, 503), **options)
-    async def layer_report(model: Annotated[Model, Depends(named)], size: InputSize = None) -> LayerReport:
+    async def layer_report(model: Annotated[ServedModel, Depends(named)], size: InputSize = None) -> LayerReport:
         """Each layer's shape, parameters, MACs and FLOPs, for one image."""
         if size is None and model.known_report:
             return model.known_report
-        async with turns.take():
+        async with explain_slot.take():
             return await asyncio.to_thread(model.layer_report, size)
 
     @app.get("/report", responses=errors(400, 404, 409, 500, 503), **options)
@@ -55,7 +55,7 @@ def add_view_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> 
 
     @app.post("/models/{name}/explain", response_model=explanations.Explanation, **with_upload)
     async def explain(
-        model: Annotated[Model, Depends(named)],
+        model: Annotated[ServedModel, Depends(named)],
         request: Request,
         index: Annotated[int | None, Query(ge=0, description="The class to explain. Default: the top one.")] = None,
         top_k: Annotated[int, Query(ge=1)] = DEFAULT_TOP_K,
@@ -67,7 +67,7 @@ def add_view_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> 
 
     @app.post("/models/{name}/features", response_model=explanations.FeatureMaps, **with_upload)
     async def feature_maps(
-        model: Annotated[Model, Depends(named)],
+        model: Annotated[ServedModel, Depends(named)],
         request: Request,
         layer: Annotated[str, Query(description="A layer's name in the report.")],
         first: Annotated[int, Query(ge=0, description="The first map to give.")] = 0,
@@ -79,8 +79,8 @@ def add_view_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> 
         )
 
     @app.get("/models/{name}/filters", responses=errors(404, 409, 500, 503), **options)
-    async def filters(model: Annotated[Model, Depends(named)]) -> explanations.Filters:
-        """The filters of the first convolution, as pictures."""
+    async def filters(model: Annotated[ServedModel, Depends(named)]) -> explanations.Filters:
+        """The filters of the first convolution, as images."""
         model.queue.check_room()
-        async with turns.take():
+        async with explain_slot.take():
             return await asyncio.to_thread(explanations.filters, model)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from convserve.imaging.decode import Pixels
 from convserve.report import Layer
 from convserve.runtime.classifier import Prediction
-from convserve_service.models.served_model import Model
+from convserve_service.models.served_model import ServedModel
 
 MAX_FILTERS = 256
 
@@ -45,7 +45,7 @@ class FeatureMaps(BaseModel):
     maps: list[Tile]
 
 
-def explanation(model: Model, pixels: Pixels, index: int | None, top_k: int) -> Explanation:
+def explanation(model: ServedModel, pixels: Pixels, index: int | None, top_k: int) -> Explanation:
     """For class `index`, or else the top class."""
     classifier = model.classifier
     (ranking,) = classifier.rank(classifier.run(pixels[None]), len(classifier.card.labels))
@@ -63,14 +63,14 @@ def explanation(model: Model, pixels: Pixels, index: int | None, top_k: int) -> 
     )
 
 
-def filters(model: Model) -> Filters:
+def filters(model: ServedModel) -> Filters:
     with model.inspecting() as inspector:
         name, weights = inspector.filters()
     shown = weights if weights.shape[-1] == 3 else weights.mean(axis=-1)
     return Filters(layer=name, count=len(shown), filters=_tiles(shown, 0, MAX_FILTERS))
 
 
-def feature_maps(model: Model, pixels: Pixels, name: str, first: int, count: int) -> FeatureMaps:
+def feature_maps(model: ServedModel, pixels: Pixels, name: str, first: int, count: int) -> FeatureMaps:
     with model.inspecting() as inspector:
         layer, maps = inspector.feature_maps(pixels, name)
     return FeatureMaps(layer=layer, count=len(maps), maps=_tiles(maps, first, count))

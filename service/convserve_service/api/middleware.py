@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from convserve_service.telemetry.tracing import Tracing
 
 
-class Trace:
+class TraceRequests:
     """Opens each request's span. Probes and scrapes get none, as they would drown the rest."""
 
     def __init__(self, app: ASGIApp, tracing: "Tracing") -> None:

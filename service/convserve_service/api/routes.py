@@ -8,8 +8,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from convserve_service.api.schemas import ModelDescription, ModelList, Status, errors
 from convserve_service.api.web_page import SAMPLES, page_response
 from convserve_service.errors import RequestError
-from convserve_service.models.served_model import Model
-from convserve_service.models.store import Store
+from convserve_service.models.served_model import ServedModel
+from convserve_service.models.store import ModelStore
 from convserve_service.service import Service
 
 # Every handler is async: a plain def would wait for a shared thread pool, and probes must never wait.
@@ -71,6 +71,6 @@ def add_probes(app: FastAPI, service: Service) -> None:
         return {"status": "Healthy"}
 
 
-def _describe(store: Store, model: Model) -> ModelDescription:
+def _describe(store: ModelStore, model: ServedModel) -> ModelDescription:
     served = {"version": model.version, "versions": store.versions_of(model), "device": model.classifier.device}
     return ModelDescription.model_validate({**dict(model.classifier.card), "name": model.name, **served})

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # it brings in onnx, which a server loads only when asked
     from convserve.explain.inspector import Inspector
 
 
-class Model:
+class ServedModel:
     """Only the store and requests under way refer to it, so its memory is freed when both have let go."""
 
     def __init__(self, name: str, version: str, classifier: Classifier, queue: Queue, metrics: ModelMetrics) -> None:

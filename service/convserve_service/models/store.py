@@ -12,20 +12,20 @@ from convserve.runtime.classifier import BUNDLED_MODEL
 from convserve.runtime.memory import release_freed_memory
 from convserve_service.errors import RequestError
 from convserve_service.models.discovery import ModelFile, model_files, rank_of
-from convserve_service.models.served_model import Model
+from convserve_service.models.served_model import ServedModel
 
 logger = logging.getLogger("convserve")
 
 
-class Store:
+class ModelStore:
     """Requests read `versions` without a lock: the watcher's thread replaces it whole, and never changes it."""
 
-    def __init__(self, paths: Sequence[Path], load: Callable[[ModelFile], Model]) -> None:
+    def __init__(self, paths: Sequence[Path], load: Callable[[ModelFile], ServedModel]) -> None:
         """Raises if any name is left with no version that works."""
         self._load = load
         self._sources = [path if path.is_dir() else ModelFile.at(path, path.stem) for path in paths or [BUNDLED_MODEL]]
-        self._served: dict[ModelFile, Model] = {}
-        self.versions: dict[str, list[Model]] = {}  # highest first
+        self._served: dict[ModelFile, ServedModel] = {}
+        self.versions: dict[str, list[ServedModel]] = {}  # highest first
         self.failed: dict[ModelFile, ConvserveError] = {}
         self.failures = 0
         self._stop = threading.Event()
@@ -46,17 +46,17 @@ class Store:
         self.default_name = self._last_seen[0].name
 
     @property
-    def default(self) -> Model:
+    def default(self) -> ServedModel:
         return self.get(None)
 
-    def every(self) -> list[Model]:
+    def every(self) -> list[ServedModel]:
         return [model for models in self.versions.values() for model in models]
 
-    def versions_of(self, model: Model) -> list[str]:
+    def versions_of(self, model: ServedModel) -> list[str]:
         """Lowest first."""
         return [each.version for each in reversed(self.versions.get(model.name, [model]))]
 
-    def get(self, name: str | None, version: str | None = None) -> Model:
+    def get(self, name: str | None, version: str | None = None) -> ServedModel:
         """With no name, the default model. With no version, the highest."""
         name = self.default_name if name is None else name
         if not (models := self.versions.get(name)):
@@ -138,7 +138,7 @@ class Store:
                 logger.info("model loaded", extra={"fields": fields})
         return None
 
-    def _open(self, file: ModelFile, warm: bool) -> Model:
+    def _open(self, file: ModelFile, warm: bool) -> ServedModel:
         try:
             model = self._load(file)
             if warm:
@@ -153,8 +153,8 @@ class Store:
         """Whether this is its name's last version, and what should follow it is still being copied, or is broken."""
         return self.versions[file.name] == [self._served[file]] and any(other.name == file.name for other in seen)
 
-    def _publish(self, served: dict[ModelFile, Model]) -> None:
-        versions: dict[str, list[Model]] = {file.name: [] for file in sorted(served)}
+    def _publish(self, served: dict[ModelFile, ServedModel]) -> None:
+        versions: dict[str, list[ServedModel]] = {file.name: [] for file in sorted(served)}
         for model in sorted(served.values(), key=lambda model: rank_of(model.version) or (), reverse=True):
             versions[model.name].append(model)
         self._served, self.versions = served, versions

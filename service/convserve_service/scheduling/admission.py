@@ -7,7 +7,7 @@ from starlette.types import Receive, Scope
 
 from convserve_service.api.uploads import SMALL_BODY, check_length, extract_images, read_body
 from convserve_service.errors import RequestError
-from convserve_service.models.served_model import Model
+from convserve_service.models.served_model import ServedModel
 from convserve_service.scheduling.lane import Input, Outcome, View
 from convserve_service.scheduling.memory_budget import Lease
 from convserve_service.service import Service
@@ -15,7 +15,7 @@ from convserve_service.service import Service
 
 async def admit(
     service: Service,
-    model: Model,
+    model: ServedModel,
     scope: Scope,
     receive: Receive,
     top_k: int,
@@ -32,7 +32,7 @@ async def admit(
         images = [entry for entry in entries if isinstance(entry, bytes)]
         outcomes: list[Outcome] = []
         if images and view:
-            async with service.turns.take():
+            async with service.explain_slot.take():
                 outcomes = await classify(service, model, images, top_k, receive, view)
         elif images:
             outcomes = await classify(service, model, images, top_k, receive)
@@ -42,7 +42,7 @@ async def admit(
     return [next(remaining) if isinstance(entry, bytes) else entry for entry in entries]
 
 
-def make_room(service: Service, model: Model, length: int) -> Lease:
+def make_room(service: Service, model: ServedModel, length: int) -> Lease:
     """A lease for a body of `length` bytes. Whatever can be refused before the body is read is refused here."""
     if length > SMALL_BODY:
         check_length(length, service.settings)
@@ -53,27 +53,27 @@ def make_room(service: Service, model: Model, length: int) -> Lease:
 
 async def classify(
     service: Service,
-    model: Model,
+    model: ServedModel,
     images: Sequence[Input],
     top_k: int,
     receive: Receive | None = None,
     view: View | None = None,
 ) -> list[Outcome]:
     """Each image's outcome. The work is dropped if this is cancelled, or if `receive` says that the client left."""
-    ticket = service.batcher.submit(model, images, top_k, view)
+    job = service.batcher.submit(model, images, top_k, view)
     left = None
-    if receive and not ticket.tiny:  # for tiny work, watching would cost more than it could save
+    if receive and not job.tiny:  # for tiny work, watching would cost more than it could save
         left = asyncio.ensure_future(receive())  # after the body, the only message is a disconnect
 
         def drop(_: object) -> None:
-            if not (view and ticket.taken):  # a view under way keeps its turn, or the next would block a second lane
-                ticket.fail(RequestError("client_gone", "the client left"))
+            if not (view and job.taken):  # a view under way keeps its turn, or the next would block a second lane
+                job.fail(RequestError("client_gone", "the client left"))
 
         left.add_done_callback(drop)
     try:
-        return await ticket.answer
+        return await job.answer
     finally:
         if left:
             left.cancel()
-        if ticket.left:
-            model.queue.remove(ticket)
+        if job.left:
+            model.queue.remove(job)

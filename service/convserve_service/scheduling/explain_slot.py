@@ -6,18 +6,18 @@ from collections.abc import AsyncIterator
 
 from convserve.runtime.memory import release_freed_memory
 from convserve_service.errors import OverloadedError
-from convserve_service.models.store import Store
+from convserve_service.models.store import ModelStore
 
 FORGET_AFTER_S = 60
 
 
-class Turns:
+class ExplainSlot:
     """Views cost many times a prediction, so they run one at a time and leave the other lanes to predictions.
 
     The memory that they needed is given back once nobody has asked for a while.
     """
 
-    def __init__(self, store: Store, timeout_s: float) -> None:
+    def __init__(self, store: ModelStore, timeout_s: float) -> None:
         self._store, self._timeout_s = store, timeout_s
         self._lock = asyncio.Lock()
         self._forgetting: asyncio.TimerHandle | None = None

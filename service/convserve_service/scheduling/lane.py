@@ -15,10 +15,10 @@ from convserve.imaging.preprocess import to_pixels
 from convserve.runtime.classifier import Classifier, Prediction
 from convserve.runtime.session import Probabilities
 from convserve_service.errors import InternalError, OverloadedError
-from convserve_service.scheduling.memory_budget import Budget, Lease
+from convserve_service.scheduling.memory_budget import Lease, MemoryBudget
 from convserve_service.settings import Settings
 
-Input = bytes | Pixels  # an encoded picture; or pixels, which the model gets as they are if they have its size
+Input = bytes | Pixels  # an encoded image; or pixels, which the model gets as they are if they have its size
 View = Callable[[Pixels], BaseModel]  # work on one image's pixels that takes the place of a plain prediction
 Outcome = list[Prediction] | Probabilities | BaseModel | ConvserveError
 
@@ -37,7 +37,7 @@ class BatchResult:
 class Lanes:
     """What the lanes of one process share."""
 
-    def __init__(self, settings: Settings, decode_budget: Budget) -> None:
+    def __init__(self, settings: Settings, decode_budget: MemoryBudget) -> None:
         self._max_megapixels = settings.max_megapixels
         self._budget, self._budget_wait_s = decode_budget, settings.queue_timeout_s
         self._all_cores = threading.Lock()

@@ -10,14 +10,14 @@ from convserve.errors import ConvserveError
 from convserve_service.errors import OverloadedError
 from convserve_service.scheduling.lane import Input, Outcome, View
 from convserve_service.settings import Settings
-from convserve_service.telemetry.shared_counters import Ledger
+from convserve_service.telemetry.shared_counters import SharedCounters
 
 OVERLOAD_WAIT_SHARE = 0.1  # of the queue time-out
 OVERLOAD_ENDS_AFTER_S = 1.0  # without a refusal
 UNRANKED = 0  # the top_k that asks for all probabilities, in the labels' order
 
 
-class Ticket:
+class Job:
     """One request's images. `answer` gives an outcome for each, in order."""
 
     __slots__ = ("answer", "arrived", "images", "left", "outcomes", "taken", "tiny", "top_k", "trace", "view")
@@ -49,23 +49,23 @@ class Queue:
     adds delay: the queue is cut to a tenth and stays so, and the excess is refused at once, until the load eases.
     """
 
-    def __init__(self, settings: Settings, ledger: Ledger, depth_cell: int) -> None:
+    def __init__(self, settings: Settings, counters: SharedCounters, depth_slot: int) -> None:
         self._max_images, self._timeout_s = settings.max_queue, settings.queue_timeout_s
-        self._tickets: deque[Ticket] = deque()
+        self._jobs: deque[Job] = deque()
         self._overloaded_until = 0.0
-        self._ledger, self._depth_cell = ledger, depth_cell
+        self._counters, self._depth_slot = counters, depth_slot
         self.images = 0
         self.turn_s = 0.0  # how often an image leaves the queue when every lane is busy; the batcher measures it
         self.lane_time_s = 0.0  # what the batcher has given this queue; the one that has had least goes next
 
     def check_room(self, images: int = 1) -> None:
         """Raise OverloadedError if a request that came now would wait too long, or not fit."""
-        if not self._tickets:
+        if not self._jobs:
             return
         now = perf_counter()
         short_s = self._timeout_s * OVERLOAD_WAIT_SHARE
         allowed_s = short_s if now < self._overloaded_until else self._timeout_s
-        if len(self._tickets) * self.turn_s > allowed_s:
+        if len(self._jobs) * self.turn_s > allowed_s:
             if now >= self._overloaded_until:
                 self._shed_newest(keep=int(short_s / self.turn_s))
             self._overloaded_until = now + OVERLOAD_ENDS_AFTER_S
@@ -73,54 +73,54 @@ class Queue:
         if self.images + images > self._max_images:
             raise OverloadedError(f"the queue is full at {self._max_images} images (--max-queue); try again shortly")
 
-    def add(self, ticket: Ticket) -> None:
-        self.check_room(len(ticket.images))
-        self._tickets.append(ticket)
-        self._count(len(ticket.images))
+    def add(self, job: Job) -> None:
+        self.check_room(len(job.images))
+        self._jobs.append(job)
+        self._count(len(job.images))
 
-    def first(self) -> Ticket:
-        return self._tickets[0]
+    def first(self) -> Job:
+        return self._jobs[0]
 
-    def take(self, most: int) -> list[tuple[Ticket, int]]:
-        """Up to `most` images that can share a batch with the first: each one's ticket, and its place there."""
-        tickets = self._tickets
-        taken: list[tuple[Ticket, int]] = []
-        first = tickets[0]
-        while tickets and len(taken) < most:
-            ticket = tickets[0]
-            if ticket.tiny != first.tiny or ticket.view is not first.view:
+    def take(self, most: int) -> list[tuple[Job, int]]:
+        """Up to `most` images that can share a batch with the first: each one's job, and its place there."""
+        jobs = self._jobs
+        taken: list[tuple[Job, int]] = []
+        first = jobs[0]
+        while jobs and len(taken) < most:
+            job = jobs[0]
+            if job.tiny != first.tiny or job.view is not first.view:
                 break
-            tickets.popleft()
-            taken.append((ticket, ticket.taken))
-            ticket.taken += 1
-            if ticket.taken < len(ticket.images):
-                tickets.append(ticket)
+            jobs.popleft()
+            taken.append((job, job.taken))
+            job.taken += 1
+            if job.taken < len(job.images):
+                jobs.append(job)
         self._count(-len(taken))
         return taken
 
-    def remove(self, ticket: Ticket) -> None:
-        """Forget the images of `ticket` that have not started."""
-        if waiting := len(ticket.images) - ticket.taken:
-            self._tickets.remove(ticket)
-            ticket.taken += waiting
+    def remove(self, job: Job) -> None:
+        """Forget the images of `job` that have not started."""
+        if waiting := len(job.images) - job.taken:
+            self._jobs.remove(job)
+            job.taken += waiting
             self._count(-waiting)
 
     def expire(self) -> None:
         """Refuse requests that have not started in time. Admission is an estimate; this is the guarantee."""
         oldest = perf_counter() - self._timeout_s
-        self._refuse([ticket for ticket in self._tickets if not ticket.taken and ticket.arrived < oldest])
+        self._refuse([job for job in self._jobs if not job.taken and job.arrived < oldest])
 
     def _shed_newest(self, keep: int) -> None:
-        self._refuse([ticket for ticket in self._tickets if not ticket.taken][keep:])
+        self._refuse([job for job in self._jobs if not job.taken][keep:])
 
-    def _refuse(self, tickets: list[Ticket]) -> None:
-        for ticket in tickets:
-            self.remove(ticket)
-            ticket.fail(self._too_slow())
+    def _refuse(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self.remove(job)
+            job.fail(self._too_slow())
 
     def _too_slow(self) -> OverloadedError:
         return OverloadedError("the server has more work than it can do in time (--queue-timeout-s); try again shortly")
 
     def _count(self, change: int) -> None:
         self.images += change
-        self._ledger.own[self._depth_cell] += change
+        self._counters.own[self._depth_slot] += change

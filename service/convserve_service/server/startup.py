@@ -24,7 +24,7 @@ from convserve_service.telemetry.json_logs import log_as_json
 if TYPE_CHECKING:
     from convserve_service.protocols.v2.grpc_server import GrpcServer
 
-SAMPLE_PICTURE = BUNDLED_MODEL.with_name("sample.jpg")
+SAMPLE_IMAGE = BUNDLED_MODEL.with_name("sample.jpg")
 BACKLOG = 4096
 KEEP_ALIVE_S = 75  # longer than proxies keep an idle connection, so they never reuse one that we are closing
 
@@ -133,6 +133,6 @@ def _announce(service: Service, listener: socket.socket, grpc: "GrpcServer | Non
     print(
         f"Ready at {url}{f', and for gRPC at {host}:{grpc.port}' if grpc else ''}\n"
         f"  Models: {models}. Processes: {service.workers}. Lanes in each: {service.lanes}.\n"
-        f"  Try: curl{key} --data-binary {shlex.quote(f'@{SAMPLE_PICTURE}')} {url}/predict",
+        f"  Try: curl{key} --data-binary {shlex.quote(f'@{SAMPLE_IMAGE}')} {url}/predict",
         flush=True,
     )

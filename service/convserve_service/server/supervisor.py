@@ -1,7 +1,7 @@
 """Several processes, for models so light that one Python process cannot keep the cores busy. Linux only.
 
 The supervisor accepts each connection and hands it to the worker that has fewest. Left to share a socket, the
-workers would split kept-alive connections by luck. They are forked, so they share the weights and the ledger.
+workers would split kept-alive connections by luck. They are forked, so they share the weights and the counters.
 """
 
 import asyncio
@@ -41,7 +41,7 @@ class _Worker:
 class Supervisor:
     def __init__(self, config: uvicorn.Config, service: Service, listener: socket.socket) -> None:
         self._config, self._service, self._listener = config, service, listener
-        self._closed_cell = service.ledger.level()  # connections that a worker has finished with
+        self._closed_slot = service.counters.new_gauge()  # connections that a worker has finished with
         self._workers: dict[int, _Worker] = {}
         self._events = selectors.DefaultSelector()
         self._stop_accepting_at: float | None = None
@@ -85,10 +85,10 @@ class Supervisor:
             connection, _ = self._listener.accept()
         except OSError:  # the client gave up first
             return
-        rows = self._service.ledger.rows
+        rows = self._service.counters.rows
 
         def load(worker: _Worker) -> tuple[float, int]:
-            return worker.handed - rows[worker.number][self._closed_cell], worker.handed
+            return worker.handed - rows[worker.number][self._closed_slot], worker.handed
 
         with connection:
             for worker in sorted(self._workers.values(), key=load):
@@ -106,7 +106,7 @@ class Supervisor:
         worker.channel.close()
         del self._workers[worker.number]
         status = os.waitstatus_to_exitcode(os.waitpid(worker.pid, 0)[1])
-        self._service.ledger.clear_levels(worker.number)
+        self._service.counters.clear_gauges(worker.number)
         if self._stop_accepting_at is None:
             if not worker.ready:  # a replacement would fail in the same way; the other workers follow us out
                 raise InternalError(f"a worker process ended with status {status} while starting")
@@ -131,9 +131,9 @@ class Supervisor:
             self._events.close()
             for inherited in (self._listener, *(worker.channel for worker in self._workers.values())):
                 inherited.close()
-            self._service.ledger.take_row(number)
+            self._service.counters.take_row(number)
             self._service.start()
-            _WorkerServer(self._config, self._service, channel, self._closed_cell).run([])
+            _WorkerServer(self._config, self._service, channel, self._closed_slot).run([])
         except BaseException:
             logger.exception("a worker process failed")
             os._exit(1)
@@ -143,9 +143,9 @@ class Supervisor:
 class _WorkerServer(HttpServer):
     """A server with no socket of its own: its connections come from the supervisor."""
 
-    def __init__(self, config: uvicorn.Config, service: Service, channel: socket.socket, closed_cell: int) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, channel: socket.socket, closed_slot: int) -> None:
         super().__init__(config, service, self._open_channel)
-        self._channel, self._closed_cell = channel, closed_cell
+        self._channel, self._closed_slot = channel, closed_slot
         self._adoptions: set[asyncio.Task[None]] = set()
 
     def _open_channel(self) -> None:
@@ -181,4 +181,4 @@ class _WorkerServer(HttpServer):
             self._count_closed()
 
     def _count_closed(self) -> None:
-        self.service.ledger.own[self._closed_cell] += 1
+        self.service.counters.own[self._closed_slot] += 1

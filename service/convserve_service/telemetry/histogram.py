@@ -1,4 +1,4 @@
-"""A Prometheus histogram whose counts live in the ledger."""
+"""A Prometheus histogram whose counts live in the counters."""
 
 import itertools
 from bisect import bisect_left
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from prometheus_client.core import HistogramMetricFamily
 
-from convserve_service.telemetry.shared_counters import Ledger
+from convserve_service.telemetry.shared_counters import SharedCounters
 
 SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
 
@@ -14,20 +14,20 @@ SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.075, 0.1
 class Histogram:
     """A count for each bucket and for +Inf, then the sum. Observed on the event loop only."""
 
-    def __init__(self, ledger: Ledger, bounds: Sequence[float]) -> None:
-        self._ledger, self._bounds = ledger, bounds
-        self._first = ledger.counters(len(bounds) + 2)
+    def __init__(self, counters: SharedCounters, bounds: Sequence[float]) -> None:
+        self._counters, self._bounds = counters, bounds
+        self._first = counters.new_counters(len(bounds) + 2)
         self._sum = self._first + len(bounds) + 1
 
     def observe(self, value: float, times: int = 1) -> None:
-        cells = self._ledger.own
-        cells[self._first + bisect_left(self._bounds, value)] += times
-        cells[self._sum] += value * times
+        slots = self._counters.own
+        slots[self._first + bisect_left(self._bounds, value)] += times
+        slots[self._sum] += value * times
 
     def has_counts(self) -> bool:
-        return self._ledger.total(self._sum) > 0
+        return self._counters.total(self._sum) > 0
 
     def add_to(self, family: HistogramMetricFamily, *labels: str) -> None:
-        counts = itertools.accumulate(self._ledger.total(cell) for cell in range(self._first, self._sum))
+        counts = itertools.accumulate(self._counters.total(slot) for slot in range(self._first, self._sum))
         buckets = list(zip([*map(str, self._bounds), "+Inf"], counts, strict=True))
-        family.add_metric(labels, buckets, self._ledger.total(self._sum))
+        family.add_metric(labels, buckets, self._counters.total(self._sum))

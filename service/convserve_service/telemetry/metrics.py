@@ -9,10 +9,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from convserve_service.errors import STATUSES
-from convserve_service.models.store import Store
+from convserve_service.models.store import ModelStore
 from convserve_service.telemetry.histogram import SECONDS, Histogram
 from convserve_service.telemetry.model_metrics import model_families
-from convserve_service.telemetry.shared_counters import Ledger
+from convserve_service.telemetry.shared_counters import SharedCounters
 
 OTHER = "other"  # the label for any path that is not a route, and any status that we do not send ourselves
 _STATUSES: tuple[int | str, ...] = (200, 307, *sorted(set(STATUSES.values())), OTHER)
@@ -20,24 +20,24 @@ _CLASSIFIES = re.compile("predict|[iI]nfer")
 
 
 class RouteMetrics:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self.duration = Histogram(ledger, SECONDS)
-        self.status_cells = {status: ledger.counters(1) for status in _STATUSES}
+    def __init__(self, counters: SharedCounters) -> None:
+        self._counters = counters
+        self.duration = Histogram(counters, SECONDS)
+        self.status_slots = {status: counters.new_counters(1) for status in _STATUSES}
 
     def observe(self, status: int, seconds: float) -> None:
-        self._ledger.own[self.status_cells.get(status) or self.status_cells[OTHER]] += 1
+        self._counters.own[self.status_slots.get(status) or self.status_slots[OTHER]] += 1
         self.duration.observe(seconds)
 
 
 class Metrics(Collector):
-    def __init__(self, ledger: Ledger, store: Store) -> None:
-        self._ledger, self._store = ledger, store
-        self.routes = {OTHER: RouteMetrics(ledger)}
+    def __init__(self, counters: SharedCounters, store: ModelStore) -> None:
+        self._counters, self._store = counters, store
+        self.routes = {OTHER: RouteMetrics(counters)}
         self._gauges: list[tuple[str, str, Callable[[], float]]] = []
 
     def add_route(self, template: str) -> None:
-        self.routes[template] = RouteMetrics(self._ledger)
+        self.routes[template] = RouteMetrics(self._counters)
 
     def add_gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
         self._gauges.append((name, description, read))
@@ -61,9 +61,9 @@ class Metrics(Collector):
             classifies = bool(_CLASSIFIES.search(template))
             if classifies or route.duration.has_counts():
                 route.duration.add_to(durations, template)
-            for status, cell in route.status_cells.items():
+            for status, slot in route.status_slots.items():
                 # The statuses worth an alert start at 0, or rate() would miss their first rise.
-                if (count := self._ledger.total(cell)) or (classifies and status in (200, 500, 503)):
+                if (count := self._counters.total(slot)) or (classifies and status in (200, 500, 503)):
                     requests.add_metric((template, str(status)), count)
         yield from (requests, durations)
 
@@ -81,7 +81,7 @@ class Metrics(Collector):
     def _of_processes(self) -> Iterator[Metric]:
         """Prometheus' usual process figures (Linux only), for each worker."""
         families: dict[str, Metric] = {}
-        pids = self._ledger.pids() if len(self._ledger.rows) > 1 else [os.getpid()]
+        pids = self._counters.pids() if len(self._counters.rows) > 1 else [os.getpid()]
         for worker, pid in enumerate(pids):
             for found in ProcessCollector("convserve", pid.__int__, registry=None).collect():
                 family = families.setdefault(found.name, Metric(found.name, found.documentation, found.type))

@@ -7,7 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from convserve.errors import ImageError
 from convserve.runtime.classifier import Classifier, Prediction
 from convserve_service.telemetry.histogram import SECONDS, Histogram
-from convserve_service.telemetry.shared_counters import Ledger
+from convserve_service.telemetry.shared_counters import SharedCounters
 
 BATCH_SIZES = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
 CONFIDENCES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1.0)
@@ -17,28 +17,28 @@ MAX_CLASS_SERIES = 100
 
 
 class ModelMetrics:
-    def __init__(self, ledger: Ledger, classifier: Classifier) -> None:
-        self._ledger, self.device = ledger, classifier.device
-        self.queue, self.decode, self.inference = (Histogram(ledger, SECONDS) for _ in STAGES)
-        self.batch_size, self.confidence = Histogram(ledger, BATCH_SIZES), Histogram(ledger, CONFIDENCES)
+    def __init__(self, counters: SharedCounters, classifier: Classifier) -> None:
+        self._counters, self.device = counters, classifier.device
+        self.queue, self.decode, self.inference = (Histogram(counters, SECONDS) for _ in STAGES)
+        self.batch_size, self.confidence = Histogram(counters, BATCH_SIZES), Histogram(counters, CONFIDENCES)
         self.reference_confidence = classifier.card.accuracy and classifier.card.accuracy.confidence
-        self._reason_cells = {reason: ledger.counters(1) for reason in REASONS}
+        self._reason_slots = {reason: counters.new_counters(1) for reason in REASONS}
         series = _class_series(classifier.card.labels)
-        self._series_cells = {name: ledger.counters(1) for name in dict.fromkeys(series)}
-        self._class_cells = [self._series_cells[name] for name in series]
+        self._series_slots = {name: counters.new_counters(1) for name in dict.fromkeys(series)}
+        self._class_slots = [self._series_slots[name] for name in series]
 
     def count_answer(self, best: Prediction) -> None:
         self.confidence.observe(best.probability)
-        self._ledger.own[self._class_cells[best.index]] += 1
+        self._counters.own[self._class_slots[best.index]] += 1
 
     def count_rejection(self, error: ImageError) -> None:
-        self._ledger.own[self._reason_cells[error.code]] += 1
+        self._counters.own[self._reason_slots[error.code]] += 1
 
     def answers(self) -> dict[str, float]:
-        return {name: self._ledger.total(cell) for name, cell in self._series_cells.items()}
+        return {name: self._counters.total(slot) for name, slot in self._series_slots.items()}
 
     def rejections(self) -> dict[str, float]:
-        return {reason: self._ledger.total(cell) for reason, cell in self._reason_cells.items()}
+        return {reason: self._counters.total(slot) for reason, slot in self._reason_slots.items()}
 
 
 def model_families(models: Mapping[tuple[str, str], ModelMetrics]) -> Iterator[Metric]:

@@ -7,30 +7,30 @@ lock between processes, nothing touches the disk, and counts outlive the worker 
 import mmap
 import os
 
-ROW_CELLS = 1 << 16  # room for hundreds of models; untouched pages cost nothing
+ROW_SLOTS = 1 << 16  # room for hundreds of models; untouched pages cost nothing
 
 
-class Ledger:
+class SharedCounters:
     def __init__(self, workers: int = 1) -> None:
-        cells = memoryview(mmap.mmap(-1, 8 * ROW_CELLS * workers)).cast("d")
-        self.rows = [cells[start : start + ROW_CELLS] for start in range(0, len(cells), ROW_CELLS)]
+        slots = memoryview(mmap.mmap(-1, 8 * ROW_SLOTS * workers)).cast("d")
+        self.rows = [slots[start : start + ROW_SLOTS] for start in range(0, len(slots), ROW_SLOTS)]
         self._used = 0
-        self._levels: list[int] = []
-        self._pid = self.level()
+        self._gauges: list[int] = []
+        self._pid = self.new_gauge()
         self.take_row(0)
 
-    def counters(self, count: int) -> int:
-        """The first of `count` new cells that only ever grow. With several workers, allocate before forking."""
+    def new_counters(self, count: int) -> int:
+        """The first of `count` new slots that only ever grow. With several workers, allocate before forking."""
         self._used += count
         return self._used - count
 
-    def level(self) -> int:
-        """A new cell for something that a worker holds right now, and that is gone when the worker is."""
-        self._levels.append(self.counters(1))
-        return self._levels[-1]
+    def new_gauge(self) -> int:
+        """A new slot for something that a worker holds right now, and that is gone when the worker is."""
+        self._gauges.append(self.new_counters(1))
+        return self._gauges[-1]
 
-    def total(self, cell: int) -> float:
-        return sum([row[cell] for row in self.rows])
+    def total(self, slot: int) -> float:
+        return sum([row[slot] for row in self.rows])
 
     def keep_rows(self, workers: int) -> None:
         """Once it is known that there will be fewer workers than were allowed for."""
@@ -41,9 +41,9 @@ class Ledger:
         self.own = self.rows[worker]
         self.own[self._pid] = os.getpid()
 
-    def clear_levels(self, worker: int) -> None:
-        for cell in self._levels:
-            self.rows[worker][cell] = 0
+    def clear_gauges(self, worker: int) -> None:
+        for slot in self._gauges:
+            self.rows[worker][slot] = 0
 
     def pids(self) -> list[int]:
         return [int(row[self._pid]) for row in self.rows if row[self._pid]]

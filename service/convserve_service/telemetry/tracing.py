@@ -12,9 +12,9 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, get_current_span
 
-from convserve_service.models.served_model import Model
+from convserve_service.models.served_model import ServedModel
 from convserve_service.scheduling.lane import BatchResult
-from convserve_service.scheduling.queue import Ticket
+from convserve_service.scheduling.queue import Job
 
 
 class Tracing:
@@ -48,7 +48,7 @@ class Tracing:
     def current() -> context.Context:
         return context.get_current()
 
-    def record_stages(self, model: Model, tickets: Iterable[Ticket], started: float, result: BatchResult) -> None:
+    def record_stages(self, model: ServedModel, jobs: Iterable[Job], started: float, result: BatchResult) -> None:
         """Spans for a batch that has ended, in the trace of each request that had images in it."""
         to_epoch = time.time() - time.perf_counter()
         about: dict[str, str | int] = {
@@ -57,10 +57,10 @@ class Tracing:
             "convserve.device": model.classifier.device,
             "convserve.batch_size": len(result.outcomes),
         }
-        for ticket in tickets:
-            for stage, start, end in _stages(ticket, started, result):
+        for job in jobs:
+            for stage, start, end in _stages(job, started, result):
                 span = self._tracer.start_span(
-                    stage, ticket.trace, attributes=about, start_time=int((start + to_epoch) * 1e9)
+                    stage, job.trace, attributes=about, start_time=int((start + to_epoch) * 1e9)
                 )
                 span.end(int((end + to_epoch) * 1e9))
 
@@ -68,9 +68,9 @@ class Tracing:
         self._provider.shutdown()
 
 
-def _stages(ticket: Ticket, started: float, result: BatchResult) -> Iterator[tuple[str, float, float]]:
+def _stages(job: Job, started: float, result: BatchResult) -> Iterator[tuple[str, float, float]]:
     decoded = started + sum(result.decode_s)
-    yield "queue", ticket.arrived, started
+    yield "queue", job.arrived, started
     yield "decode", started, decoded
     if result.inferred:
         yield "inference", decoded, decoded + result.inference_s

@@ -1,21 +1,21 @@
-// Choosing a picture, and showing its classes and heat map.
+// Choosing an image, and showing its classes and heat map.
 
 const SAMPLES = ["cat", "coffee", "rocket"];
 const METHODS = { class_activation: "Class activation", occlusion: "Occlusion map" };
 const HEAT_COLOURS = [[15, 15, 70, 150], [130, 25, 140, 140], [240, 70, 35, 150], [255, 225, 50, 175]];
 
-const explain = latestOnly("classify", async (signal, picture, index) => {
+const explain = latestOnly("classify", async (signal, upload, index) => {
   showProblem(null);
   const path = modelPath("/explain", index === undefined ? {} : { index });
-  const answer = await askFor(path, { method: "POST", body: picture, signal }).catch(error => {
+  const answer = await askFor(path, { method: "POST", body: upload, signal }).catch(error => {
     if (!signal.aborted) $("result").hidden = !state.pixels; // what it shows may be another model's
-    throw picture.name ? new Error(`${picture.name}: ${error.message}`) : error;
+    throw upload.name ? new Error(`${upload.name}: ${error.message}`) : error;
   });
   const pixels = make("img", { src: answer.pixels });
   await pixels.decode();
   signal.throwIfAborted();
   const isNew = index === undefined || !state.pixels;
-  Object.assign(state, { picture, pixels });
+  Object.assign(state, { upload, pixels });
   $("pixels").src = answer.pixels;
   $("pixels-caption").textContent = `What the model got, ${sizes([pixels.naturalWidth, pixels.naturalHeight])}`;
   $("heat-caption").textContent = `${METHODS[answer.method]} for “${answer.explained.label}”`;
@@ -30,7 +30,7 @@ const explain = latestOnly("classify", async (signal, picture, index) => {
 
 function classButton({ index, label, probability }) {
   const share = `${(100 * probability).toFixed(1)}%`;
-  const attributes = { value: index, style: `--share: ${share}`, onclick: () => explain(state.picture, index) };
+  const attributes = { value: index, style: `--share: ${share}`, onclick: () => explain(state.upload, index) };
   return make("button", attributes, make("span", {}, label), make("span", {}, share));
 }
 
@@ -38,7 +38,7 @@ function classButton({ index, label, probability }) {
 function drawHeat(rows) {
   const { context } = drawPixels($("heat"));
   const { width, height } = context.canvas;
-  // On a grey picture, all colour is heat.
+  // On a grey image, all colour is heat.
   Object.assign(context, { globalCompositeOperation: "saturation", fillStyle: "grey" });
   context.fillRect(0, 0, width, height);
   context.globalCompositeOperation = "source-over";
@@ -60,15 +60,15 @@ function drawHeat(rows) {
   context.drawImage(smooth.canvas, 0, 0);
 }
 
-/** Fetched by script, because an img element could not send the key. The first is the picture to start with. */
+/** Fetched by script, because an img element could not send the key. The first is the image to start with. */
 async function showSamples() {
-  const pictures = await Promise.all(SAMPLES.map(async name => (await request(`samples/${name}.jpg`)).blob()));
-  const buttons = pictures.map((picture, number) => {
-    const image = make("img", { src: URL.createObjectURL(picture), alt: `Sample: ${SAMPLES[number]}` });
-    return make("button", { onclick: () => explain(picture) }, image);
+  const uploads = await Promise.all(SAMPLES.map(async name => (await request(`samples/${name}.jpg`)).blob()));
+  const buttons = uploads.map((upload, number) => {
+    const image = make("img", { src: URL.createObjectURL(upload), alt: `Sample: ${SAMPLES[number]}` });
+    return make("button", { onclick: () => explain(upload) }, image);
   });
   $("samples").replaceChildren(...buttons);
-  state.picture ??= pictures[0];
+  state.upload ??= uploads[0];
 }
 
 function take([file]) {

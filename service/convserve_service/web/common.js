@@ -3,7 +3,7 @@
 const state = {
   key: sessionStorage.getItem("key"),
   model: null, // its card
-  picture: null, // the last file that could be read
+  upload: null, // the last file that could be read
   pixels: null, // what this model was given of it
   report: null,
   layer: null,

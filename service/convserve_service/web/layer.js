@@ -1,7 +1,7 @@
-// One layer: its facts, its receptive field on the picture, its filters and its feature maps.
+// One layer: its facts, its receptive field on the image, its filters and its feature maps.
 
 const MAPS_AT_ONCE = 32;
-let focus = [0.5, 0.5]; // the output position whose field is drawn, as shares of the picture's height and width
+let focus = [0.5, 0.5]; // the output position whose field is drawn, as shares of the image's height and width
 
 function chooseLayer(layer, reveal = false) {
   state.layer = layer;
@@ -33,11 +33,11 @@ function showLayer() {
   showMaps(0);
 }
 
-/** For each of the picture's two axes: the first pixel that the focused position sees, how many, and the positions. */
+/** For each of the image's two axes: the first pixel that the focused position sees, how many, and the positions. */
 function fieldBox() {
   const { receptive_field: size, receptive_field_start: start, cumulative_stride: stride, ...layer } = state.layer;
   const { input_shape: seen } = state.report.stages?.find(({ name }) => name === layer.stage) ?? state.report;
-  // A cascade's first stage may see a cropped or shrunk picture, and the report does not say which.
+  // A cascade's first stage may see a cropped or shrunk image, and the report does not say which.
   if (!start || seen[0] !== state.pixels.naturalHeight || seen[1] !== state.pixels.naturalWidth) return null;
   return layer.spatial_axes.map((place, axis) => {
     const positions = layer.output_shape[place];
@@ -73,7 +73,7 @@ function tile({ index, low, high, image }) {
 function obstacle() {
   const source = state.model.stages?.at(-1).name;
   if (source) return `This model was optimised, so its layers are not in the graph. Serve ${source} to see them.`;
-  return state.pixels ? null : "Choose a picture to see what this layer makes of it.";
+  return state.pixels ? null : "Choose an image to see what this layer makes of it.";
 }
 
 const showMaps = latestOnly("layer", async (signal, first) => {
@@ -85,7 +85,7 @@ const showMaps = latestOnly("layer", async (signal, first) => {
     await pause(0.08); // a held arrow key should not ask for every layer on its way
     signal.throwIfAborted();
     const path = modelPath("/features", { layer: layer.name, first, count: MAPS_AT_ONCE });
-    const { maps, count } = await askFor(path, { method: "POST", body: state.picture, signal });
+    const { maps, count } = await askFor(path, { method: "POST", body: state.upload, signal });
     const wantsFilters = hasFilters && !first;
     if (wantsFilters) $("filters").replaceChildren(...(await askFor(modelPath("/filters"), { signal })).filters.map(tile));
     $("filters-part").hidden = !hasFilters;

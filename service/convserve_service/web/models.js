@@ -7,7 +7,7 @@ const chooseModel = latestOnly("inside", async (signal, model) => {
   Object.assign(state, { model, report: null, layer: null, pixels: null });
   $("inside").inert = true;
   const report = askFor(modelPath("/report"), { signal }); // first, or it would wait behind a slow heat map
-  const explained = explain(state.picture);
+  const explained = explain(state.upload);
   try {
     state.report = await report;
   } finally {
@@ -45,7 +45,7 @@ async function refreshModels() {
   let status = "";
   try {
     const list = await askFor("models");
-    if (!state.picture) await showSamples();
+    if (!state.upload) await showSamples();
     if (turn !== asked) return;
     const model = await chosenCard(list);
     if (turn !== asked) return;

@@ -6,12 +6,12 @@ from torch import nn
 
 from convserve.model.card import ModelCard, ResizeRule
 from convserve_export.from_torch.exporter import export
-from convserve_export.from_torch.source import Source
+from convserve_export.from_torch.source import TorchSource
 
 
 @pytest.fixture(scope="session")
 def exported(tmp_path_factory):
-    """A PyTorch source for pictures of 24 rows and 32 columns, and the path that it was exported to."""
+    """A PyTorch source for images of 24 rows and 32 columns, and the path that it was exported to."""
     torch.manual_seed(0)
     layers = collections.OrderedDict(
         stem=nn.Conv2d(3, 8, (3, 5), padding=(1, 2)),
@@ -24,7 +24,7 @@ def exported(tmp_path_factory):
         fc=nn.Linear(16, 4),
     )
     card = ModelCard(labels=list("abcd"), resize=ResizeRule(height=24, width=32))
-    source = Source(nn.Sequential(layers).eval(), [0.5, 0.4, 0.3], [0.2, 0.25, 0.3], card)
+    source = TorchSource(nn.Sequential(layers).eval(), [0.5, 0.4, 0.3], [0.2, 0.25, 0.3], card)
     path = tmp_path_factory.mktemp("inside") / "net.onnx"
     export(source, path)
     return source, path

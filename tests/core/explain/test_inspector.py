@@ -1,4 +1,4 @@
-"""The views against the same things computed in PyTorch, and against pictures whose answer is known."""
+"""The views against the same things computed in PyTorch, and against images whose answer is known."""
 
 import warnings
 
@@ -111,7 +111,7 @@ def test_a_curved_head_gives_grad_cam(tmp_path, kind):
 
 
 def red_spotter(path, gain):
-    """Class 0 is for the redness of the reddest 4x4 block. No mean is taken over the picture."""
+    """Class 0 is for the redness of the reddest 4x4 block. No mean is taken over the image."""
     redness, logits = nn.Conv2d(3, 1, 4, stride=4, bias=False), nn.Linear(1, 2, bias=False)
     redness.weight.data = torch.tensor([1, -0.5, -0.5]).view(1, 3, 1, 1).repeat(1, 1, 4, 4) / 16
     logits.weight.data = torch.tensor([[gain], [0.0]])
@@ -151,7 +151,7 @@ def test_a_mean_that_the_data_bypasses_is_not_the_heads(tmp_path):
     assert Inspector(classifier).heat_map(picture(), 0)[0] == "occlusion"
 
 
-def test_a_plain_picture_has_no_heat(colours):
+def test_a_plain_image_has_no_heat(colours):
     assert not Inspector(Classifier(colours)).heat_map(np.full((8, 8, 3), 70, np.uint8), 0)[1].any()
 
 

@@ -16,7 +16,7 @@ from convserve import layer_report
 from convserve.model.card import ModelCard, ResizeRule
 from convserve.runtime.session import open_session
 from convserve_export.from_torch.exporter import export
-from convserve_export.from_torch.source import Source
+from convserve_export.from_torch.source import TorchSource
 
 
 @pytest.mark.parametrize("op", ["Conv", "ConvTranspose", "MaxPool", "AveragePool"])
@@ -138,7 +138,7 @@ def exported(path, size, channels, **modules):
     network = nn.Sequential(collections.OrderedDict(**modules, **head))
     labels = list(map(str, range(network(torch.zeros(1, channels, size, size)).shape[1])))
     card = ModelCard(labels=labels, resize=ResizeRule(height=size, width=size, channels=channels))
-    export(Source(network, [0.0] * channels, [1 / 255] * channels, card), path)
+    export(TorchSource(network, [0.0] * channels, [1 / 255] * channels, card), path)
 
     def output(pixels, layer):
         model = onnx.load(path)

@@ -8,8 +8,8 @@ from onnxruntime import quantization
 from convserve import Classifier, layer_report
 from convserve.errors import ModelError
 from convserve.model.labels import Labels
-from convserve_export.from_onnx.importer import adopt
-from convserve_export.spec import Facts
+from convserve_export.from_onnx.importer import import_onnx
+from convserve_export.spec import ExportSpec
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 PIXELS = np.random.default_rng(1).integers(0, 256, (5, 8, 12, 3), np.uint8)
@@ -17,15 +17,17 @@ PLANES = ((PIXELS / 255 - MEAN) / STD).transpose(0, 3, 1, 2).astype(np.float32)
 
 
 def exported(path, classes=4, layout=None, output=None, **facts):
-    given = Facts(**{"labels": Labels([f"class {at}" for at in range(classes)]), "mean": MEAN, "std": STD, **facts})
+    given = ExportSpec(
+        **{"labels": Labels([f"class {at}" for at in range(classes)]), "mean": MEAN, "std": STD, **facts}
+    )
     out = path.parent / "out" / "model.onnx"
-    adopt(path, out, given, layout, output)
+    import_onnx(path, out, given, layout, output)
     onnx.checker.check_model(out, full_check=True)
     return Classifier(out)
 
 
 def bare(path, inputs, batch=1):
-    """The first output for each picture alone, straight from onnxruntime."""
+    """The first output for each image alone, straight from onnxruntime."""
     session = onnxruntime.InferenceSession(path)
     feeds = ({session.get_inputs()[0].name: np.array([one] * batch)} for one in inputs)
     return np.array([session.run(None, feed)[0].reshape(batch, -1)[0] for feed in feeds], np.float64)
@@ -72,7 +74,7 @@ def test_grey(foreign, shape, layout):
     path, grey = foreign(shape, layout), PIXELS[..., :1]
     expected = softmax(bare(path, ((grey / 255 - 0.5) / 0.25).astype(np.float32).reshape(-1, *shape[1:])))
     np.testing.assert_allclose(exported(path, mean=[0.5] * 3, std=[0.25]).run(grey), expected, rtol=1e-4)
-    with pytest.raises(ModelError, match="takes grey pictures"):
+    with pytest.raises(ModelError, match="takes grey images"):
         exported(path)
 
 
@@ -134,7 +136,7 @@ def test_one_output_is_the_second_of_two_classes(foreign, ending):
         ("n", {"ending": [("MeanVarianceNormalization", {"axes": [0, 1]})]}, True),
     ],
 )
-def test_any_batch_size_gives_each_pictures_own_answer(foreign, batch, options, loops):
+def test_any_batch_size_gives_each_images_own_answer(foreign, batch, options, loops):
     path = foreign((batch, 3, 8, 12), **options)
     scores = bare(path, PLANES, batch if isinstance(batch, int) else 1)
     classifier = exported(path)
@@ -245,7 +247,7 @@ def test_labels_that_ultralytics_stores_are_used(foreign):
 
 
 def test_a_model_file_can_be_given_other_labels(colours, tmp_path):
-    adopt(colours, tmp_path / "german.onnx", Facts(labels=Labels(["rot", "grün", "blau"])))
+    import_onnx(colours, tmp_path / "german.onnx", ExportSpec(labels=Labels(["rot", "grün", "blau"])))
     before, after = Classifier(colours), Classifier(tmp_path / "german.onnx")
     assert after.card == before.card.model_copy(update={"labels": ["rot", "grün", "blau"]})
     np.testing.assert_array_equal(after.run(PIXELS[:, :, :8]), before.run(PIXELS[:, :, :8]))

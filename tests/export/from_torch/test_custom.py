@@ -14,7 +14,7 @@ from convserve.model.labels import Labels
 from convserve_export.command import command
 from convserve_export.from_torch.custom import load_own, load_torchvision
 from convserve_export.from_torch.weights import Weights
-from convserve_export.spec import Facts
+from convserve_export.spec import ExportSpec
 from kit import scene
 
 CODE = """
@@ -44,7 +44,7 @@ def broken():
     raise OSError("no such checkpoint")
 """
 LAYERS = "from torch import nn\nblock = lambda n: nn.Sequential(nn.Conv2d(n, 4, 3), nn.BatchNorm2d(4), nn.ReLU())"
-FACTS = Facts(labels=Labels(["a", "b", "c"]), size=(8, 8), mean=[0.5], std=[0.25])
+FACTS = ExportSpec(labels=Labels(["a", "b", "c"]), size=(8, 8), mean=[0.5], std=[0.25])
 
 
 @pytest.fixture
@@ -154,11 +154,11 @@ def test_a_module_by_name_from_the_current_folder(code, state, tmp_path, monkeyp
 def test_a_torchvision_architecture_takes_its_classes_from_the_labels(tmp_path):
     state = torchvision.models.squeezenet1_1(num_classes=3).state_dict()
     weights = Weights(saved(tmp_path / "w.pt", state))
-    source = load_torchvision("squeezenet1_1", Facts(labels=FACTS.labels, mean=[0.5], std=[0.5]), weights)
+    source = load_torchvision("squeezenet1_1", ExportSpec(labels=FACTS.labels, mean=[0.5], std=[0.5]), weights)
     torch.testing.assert_close(source.network.state_dict(), state)
     assert source.card.resize == ResizeRule(height=224, width=224, crop_fraction=0.875, filter="bilinear")
     with pytest.raises(ModelError, match="add --mean R,G,B --std R,G,B"):  # ImageNet's are not assumed
-        load_torchvision("squeezenet1_1", Facts(labels=FACTS.labels), weights)
+        load_torchvision("squeezenet1_1", ExportSpec(labels=FACTS.labels), weights)
     with pytest.raises(ModelError, match="not a torchvision classifier"):
         load_torchvision("fcn_resnet50", FACTS, weights)
 
@@ -176,7 +176,7 @@ def test_torchvisions_own_weights_come_with_their_recipe(tmp_path, monkeypatch):
     (cache := tmp_path / "hub" / "checkpoints").mkdir(parents=True)
     name = torchvision.models.SqueezeNet1_1_Weights.DEFAULT.url.rpartition("/")[2]
     state = torch.load(saved(cache / name, torchvision.models.squeezenet1_1().state_dict()))
-    source = load_torchvision("squeezenet1_1", Facts(resize="stretch"), None)
+    source = load_torchvision("squeezenet1_1", ExportSpec(resize="stretch"), None)
     torch.testing.assert_close(source.network.state_dict(), state)
     assert (source.card.labels[1], source.card.class_ids[1], source.mean[0]) == ("goldfish", "n01443537", 0.485)
     assert (source.card.resize.mode, source.card.resize.crop_fraction) == ("stretch", 1)

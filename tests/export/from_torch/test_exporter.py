@@ -8,7 +8,7 @@ from convserve import Classifier
 from convserve.errors import ModelError
 from convserve.model.card import ModelCard, ResizeRule
 from convserve_export.from_torch.exporter import export
-from convserve_export.from_torch.source import Source
+from convserve_export.from_torch.source import TorchSource
 from kit import scene
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
@@ -17,7 +17,7 @@ MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 def source(*middle):
     torch.manual_seed(0)
     network = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), *middle, nn.Flatten(), nn.Linear(4 * 6 * 10, 3))
-    return Source(network, MEAN, STD, ModelCard(labels=["a", "b", "c"], resize=ResizeRule(height=6, width=10)))
+    return TorchSource(network, MEAN, STD, ModelCard(labels=["a", "b", "c"], resize=ResizeRule(height=6, width=10)))
 
 
 def test_the_file_alone_gives_pytorchs_answers_in_eval_mode(tmp_path):
@@ -71,7 +71,7 @@ class Ends(nn.Module):
 def test_a_networks_own_softmax_or_sigmoid_is_not_applied_twice(tmp_path, outputs, ending, expected):
     network, picture = Ends(outputs, ending), np.array(scene(10, 6))
     card = ModelCard(labels=list("abc")[: max(outputs, 2)], resize=ResizeRule(height=6, width=10))
-    export(Source(network, [0] * 3, [1] * 3, card), tmp_path / "m.onnx")
+    export(TorchSource(network, [0] * 3, [1] * 3, card), tmp_path / "m.onnx")
     logits = network.dense(torch.tensor(picture / 255, dtype=torch.float32).permute(2, 0, 1).reshape(1, -1))
     assert Classifier(tmp_path / "m.onnx").run(picture[None]) == pytest.approx(expected(logits).detach().numpy(), 1e-4)
 
@@ -81,9 +81,9 @@ def test_a_networks_own_softmax_or_sigmoid_is_not_applied_twice(tmp_path, output
     [
         (Ends(4, lambda z: z), "gives 4 scores, but there are 3 labels"),
         (Ends(3, torch.sigmoid), "ends in a sigmoid"),
-        (nn.Conv2d(1, 3, 3), "fails on a 3x6x10 picture.*--grey"),
+        (nn.Conv2d(1, 3, 3), "fails on a 3x6x10 image.*--grey"),
     ],
 )
 def test_a_network_that_does_not_fit_its_card_is_refused(tmp_path, network, words):
     with pytest.raises(ModelError, match=words):
-        export(Source(network, MEAN, STD, source().card), tmp_path / "m.onnx")
+        export(TorchSource(network, MEAN, STD, source().card), tmp_path / "m.onnx")

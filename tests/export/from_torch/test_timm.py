@@ -13,7 +13,7 @@ from convserve.model.card import ResizeRule
 from convserve.model.labels import Labels
 from convserve_export.from_torch.timm import load_timm
 from convserve_export.from_torch.weights import Weights
-from convserve_export.spec import Facts
+from convserve_export.spec import ExportSpec
 from kit import serving
 
 
@@ -47,7 +47,7 @@ def test_preprocessing_that_cannot_be_reproduced_is_refused(tmp_path):
 def test_an_architecture_takes_the_users_weights_labels_and_normalisation(tmp_path):
     state = timm.create_model("test_resnet", num_classes=2).state_dict()
     torch.save(state, tmp_path / "w.pt")
-    given, weights = Facts(labels=Labels(["ant", "bee"]), mean=[0], std=[1]), Weights(tmp_path / "w.pt")
+    given, weights = ExportSpec(labels=Labels(["ant", "bee"]), mean=[0], std=[1]), Weights(tmp_path / "w.pt")
     source = load_timm("timm/test_resnet", given, weights)
     torch.testing.assert_close(source.network.state_dict(), state)
     assert (source.card.labels, source.mean, source.card.resize.height) == (["ant", "bee"], [0, 0, 0], 160)

@@ -10,7 +10,7 @@ from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ResizeRule
 from convserve_export.command import command
 from convserve_export.from_torch.transformers import load_transformers
-from convserve_export.spec import Facts
+from convserve_export.spec import ExportSpec
 from kit import scene
 
 ANT_AND_BEE = {"id2label": {0: "ant", 1: "bee"}}
@@ -37,7 +37,7 @@ def published(folder, processor="ViT", settings=PROCESSORS[0][1], kind="ResNetFo
 
 @pytest.mark.parametrize(("name", "settings", "expected"), PROCESSORS)
 def test_the_preprocessing_is_the_processors(tmp_path, name, settings, expected):
-    source = load_transformers(published(tmp_path, name, settings, **ANT_AND_BEE), Facts())
+    source = load_transformers(published(tmp_path, name, settings, **ANT_AND_BEE), ExportSpec())
     rule = source.card.resize
     assert (rule.height, rule.width, rule.mode, int(rule.height / rule.crop_fraction)) == expected
     processor, picture = transformers.AutoImageProcessor.from_pretrained(tmp_path), scene(120, 200)
@@ -62,7 +62,7 @@ def test_a_saved_folder_becomes_a_model_file(tmp_path):
         ({}, "does not say what its classes are called"),
         ({"kind": "ResNetModel", **ANT_AND_BEE}, "not a trained classifier"),
         ({"problem_type": "multi_label_classification", **ANT_AND_BEE}, "each class on its own"),
-        ({"settings": {"size": {"shortest_edge": 64}}, **ANT_AND_BEE}, "size depends on the picture"),
+        ({"settings": {"size": {"shortest_edge": 64}}, **ANT_AND_BEE}, "size depends on the image"),
         ({"settings": {"resample": 0}, **ANT_AND_BEE}, "--filter bilinear"),
         (
             {"processor": "DeiT", "settings": {"size": {"height": 64, "width": 64}, "crop_size": 32}, **ANT_AND_BEE},
@@ -72,7 +72,7 @@ def test_a_saved_folder_becomes_a_model_file(tmp_path):
 )
 def test_what_would_give_wrong_answers_is_refused(tmp_path, options, words):
     with pytest.raises(ModelError, match=words):
-        load_transformers(published(tmp_path, **options), Facts())
+        load_transformers(published(tmp_path, **options), ExportSpec())
 
 
 @pytest.mark.real_data

@@ -1,4 +1,4 @@
-"""A small residual network with random weights, and pictures that it tells apart."""
+"""A small residual network with random weights, and images that it tells apart."""
 
 import numpy as np
 import onnx
@@ -15,7 +15,7 @@ LABELS = ["a", "b", "c", "d"]
 SIZE = 24
 
 
-def _pictures(count, seed=0, shape=(SIZE, SIZE, 3)):
+def _images(count, seed=0, shape=(SIZE, SIZE, 3)):
     random = np.random.default_rng(seed)
     colours = random.uniform(40, 215, (count, 1, 1, shape[2]))
     patches = random.normal(0, 25, (count, 4, 4, shape[2]))
@@ -65,14 +65,14 @@ def _network(change=None, shape=(SIZE, SIZE, 3), width=16, kernel=5, seed=0, ops
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
 
     # Centre the logits, so that every class wins sometimes.
-    weights["logits.b"] -= np.log(predict(editable(model(), opset), _pictures(16, shape=shape)) + 1e-30).mean(axis=0)
+    weights["logits.b"] -= np.log(predict(editable(model(), opset), _images(16, shape=shape)) + 1e-30).mean(axis=0)
     return model()
 
 
 @pytest.fixture(scope="session")
 def pictures():
     """(count, seed, shape) -> uint8 [count, H, W, C]."""
-    return _pictures
+    return _images
 
 
 @pytest.fixture(scope="session")
@@ -100,11 +100,11 @@ def source(model_file, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def class_folders(source):
-    """(folder, count, seed) -> that folder, with each picture filed under the answer of `source`."""
+    """(folder, count, seed) -> that folder, with each image filed under the answer of `source`."""
     model = editable(onnx.load(source), 18)
 
     def write(folder, count, seed=0):
-        pixels = _pictures(count, seed)
+        pixels = _images(count, seed)
         for number, (picture, answer) in enumerate(zip(pixels, predict(model, pixels).argmax(axis=1), strict=True)):
             (folder / LABELS[answer]).mkdir(parents=True, exist_ok=True)
             Image.fromarray(picture).save(folder / LABELS[answer] / f"{seed}-{number}.png")

@@ -10,7 +10,7 @@ from convserve_export.optimize.passes.int8 import Quantiser
 
 
 @pytest.mark.parametrize(("size", "crop"), [((24, 24), (24, 24)), ((16, 16), (16, 16)), ((12, 16), (20, 22))])
-def test_each_picture_gets_one_stages_answer_in_any_company(network, pictures, size, crop):
+def test_each_image_gets_one_stages_answer_in_any_company(network, pictures, size, crop):
     pixels = pictures(12)
     first, second = at_resolution(network(seed=1), size), Quantiser(network(), pixels).build()
     guesses, answers = predict(first, seen_by(first, crop, pixels)), predict(second, pixels)

@@ -10,7 +10,7 @@ import pytest
 
 from convserve import Classifier, ConvserveError, layer_report
 from convserve_export.optimize import pipeline, scoring
-from convserve_export.optimize.data import choose_pictures
+from convserve_export.optimize.data import choose_images
 from kit import colour_folders, convserve
 
 
@@ -86,7 +86,7 @@ def test_a_cascades_report_has_both_stages_and_the_expected_cost(
 
 
 @pytest.mark.usefixtures("last_variant_wins")
-def test_few_pictures_keep_fp32_unless_forced(source, data, pictures, tmp_path):
+def test_few_images_keep_fp32_unless_forced(source, data, pictures, tmp_path):
     record = optimize(source, data / "train", tmp_path / "kept.onnx")
     assert (record.calibration_images, record.images) == (9, 39)
     assert "cannot tell" in record.reason
@@ -98,20 +98,20 @@ def test_few_pictures_keep_fp32_unless_forced(source, data, pictures, tmp_path):
 
 
 @pytest.mark.usefixtures("last_variant_wins")
-def test_unlabelled_pictures_are_judged_by_agreement(source, data, tmp_path, capsys):
+def test_unlabelled_images_are_judged_by_agreement(source, data, tmp_path, capsys):
     shutil.copytree(data / "val", tmp_path / "loose" / "holiday")
-    (tmp_path / "loose" / "broken.jpg").write_bytes(b"no picture")
+    (tmp_path / "loose" / "broken.jpg").write_bytes(b"no image")
     record = optimize(source, tmp_path / "loose", tmp_path / "fast.onnx", calibrate=data, keep=1)
     assert (record.chosen, record.criterion, record.required, record.images) == ("int8", "agreement", 0.93, 300)
     assert record.trials[-1].top1 is None
     assert "broken.jpg" in capsys.readouterr().err
 
 
-def test_a_copy_of_a_calibration_picture_is_not_scored(source, class_folders, tmp_path):
+def test_a_copy_of_a_calibration_image_is_not_scored(source, class_folders, tmp_path):
     calibrate, data = class_folders(tmp_path / "calibrate", 6, seed=1), class_folders(tmp_path / "data", 10, seed=2)
     for path in calibrate.glob("*/*.png"):
         shutil.copy(path, next(data.iterdir()) / f"copy of {path.name}")
-    chosen = choose_pictures(data, calibrate, Classifier(source).card)
+    chosen = choose_images(data, calibrate, Classifier(source).card)
     scored = [path.name for at, path in enumerate(chosen.scoring) if chosen.for_scoring(at) is not None]
     assert sorted(scored) == [f"2-{number}.png" for number in range(10)]
 
@@ -128,14 +128,14 @@ def test_bad_input_is_refused_and_loses_nothing(source, model_file, class_folder
     out.write_bytes(b"an earlier result")
     (tmp_path / "empty").mkdir()
     (tmp_path / "junk").mkdir()
-    (tmp_path / "junk" / "one.jpg").write_bytes(b"no picture")
+    (tmp_path / "junk" / "one.jpg").write_bytes(b"no image")
     shutil.copytree(few, tmp_path / "typo")
     shutil.copytree(tmp_path / "junk", tmp_path / "typo" / "e")
     for options, words in [
         ({"source": tmp_path / "junk" / "one.jpg"}, "not a usable ONNX model"),
         ({"out": source}, "also an input"),
         ({"data": tmp_path / "nowhere"}, "not a folder"),
-        ({"data": tmp_path / "empty"}, "has no pictures"),
+        ({"data": tmp_path / "empty"}, "has no images"),
         ({"data": tmp_path / "typo"}, "no class called 'e'"),
         ({"calibrate": tmp_path / "junk"}, "can be read"),
         ({"data": tmp_path / "junk", "calibrate": few}, "left to score on"),

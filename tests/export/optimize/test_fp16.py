@@ -7,9 +7,9 @@ from onnx.reference import ReferenceEvaluator
 from convserve import Classifier
 from convserve_export.optimize import scoring, variants
 from convserve_export.optimize.comparison import divergences
-from convserve_export.optimize.data import choose_pictures
+from convserve_export.optimize.data import choose_images
 from convserve_export.optimize.inference import predict
-from convserve_export.optimize.passes.fp16 import SUMMING, Halver
+from convserve_export.optimize.passes.fp16 import SUMMING, Fp16Converter
 from convserve_export.optimize.variants import Network, Variant
 from kit import convserve
 
@@ -37,25 +37,25 @@ def huge_in_the_middle(weights):
 
 def test_all_but_the_normalisation_and_the_softmax_is_halved(network, pictures):
     model, unseen = network(), pictures(2, seed=1)
-    halver = Halver(model, pictures(8))
-    half = halver.build()
+    converter = Fp16Converter(model, pictures(8))
+    half = converter.build()
     assert in_float16(half) == {node.name for node in model.graph} - {
         *("planes", "floats", "centred", "normal", "probabilities")
     }
     assert [node.op_type for node in half.graph].count("Cast") == 3
     assert ir.to_proto(half).ByteSize() < 0.6 * ir.to_proto(model).ByteSize()
     assert 0 < divergences(predict(model, unseen), rounded_at_every_step(half, unseen)).max() < 1e-3
-    assert in_float16(half) - in_float16(halver.build((*SUMMING, halver.last_layer))) == {"pooled", "logits"}
+    assert in_float16(half) - in_float16(converter.build((*SUMMING, converter.last_layer))) == {"pooled", "logits"}
 
 
 def test_what_would_overflow_stays_in_float32(network, pictures, monkeypatch):
     model, unseen = network(huge_in_the_middle), pictures(1, seed=1)
-    halver = Halver(model, pictures(8))
-    assert halver.too_large == ["widen", "relu3", "grouped"]
-    assert divergences(predict(model, unseen), rounded_at_every_step(halver.build(), unseen)).max() < 1e-3
+    converter = Fp16Converter(model, pictures(8))
+    assert converter.too_large == ["widen", "relu3", "grouped"]
+    assert divergences(predict(model, unseen), rounded_at_every_step(converter.build(), unseen)).max() < 1e-3
     monkeypatch.setattr("convserve_export.optimize.passes.fp16.LIMIT", np.inf)
     with np.errstate(over="ignore"):
-        assert not np.isfinite(rounded_at_every_step(Halver(model, pictures(8)).build(), unseen)).all()
+        assert not np.isfinite(rounded_at_every_step(Fp16Converter(model, pictures(8)).build(), unseen)).all()
 
 
 @pytest.mark.parametrize(("tolerance", "names"), [(0.01, ["fp32", "fp16"]), (0, ["fp32", "fp16", "fp16 + float"])])
@@ -68,10 +68,10 @@ def test_a_more_careful_variant_is_built_only_when_needed(network, pictures, tol
 def test_a_variant_that_is_not_finite_is_ruled_out(source, network, class_folders, tmp_path, capsys):
     broken = network(width=48)
     broken.graph.initializers["logits.b"].const_value = ir.tensor(np.full(4, np.inf, np.float32))
-    chosen = choose_pictures(class_folders(tmp_path, 10), None, Classifier(source).card)
+    chosen = choose_images(class_folders(tmp_path, 10), None, Classifier(source).card)
     trials, _ = scoring.score([Variant("fp32", network(width=48)), Variant("fp16", broken)], chosen)
     assert [trial.name for trial in trials] == ["fp32"]
-    assert "fp16 gives no finite probabilities for 8 of the pictures" in capsys.readouterr().err
+    assert "fp16 gives no finite probabilities for 8 of the images" in capsys.readouterr().err
 
 
 @pytest.mark.real_data

@@ -125,15 +125,15 @@ def test_rounding_beats_the_nearest_weight_and_has_no_mean_error(network, pictur
     patches = layer.patches(inputs, 64 * 32, np.random.default_rng(0))
     moments = Moments(layer)
     moments.add(patches)
-    rounded = round_layer(layer, moments, input_step=0.05)
+    rounded = round_layer(layer, moments, input_scale=0.05)
 
     def errors(whole, bias):
-        change = (whole * rounded.steps[:, None, None, None] - layer.weight).reshape(layer.groups, -1, whole[0].size)
+        change = (whole * rounded.scales[:, None, None, None] - layer.weight).reshape(layer.groups, -1, whole[0].size)
         found = np.einsum("pgk,gok->pgo", patches.reshape(len(patches), layer.groups, -1), change)
         return found.reshape(len(patches), -1) + bias - layer.bias
 
     ours = errors(rounded.weight, rounded.bias)
-    nearest = errors(np.rint(layer.weight / rounded.steps[:, None, None, None]), layer.bias)
+    nearest = errors(np.rint(layer.weight / rounded.scales[:, None, None, None]), layer.bias)
     assert ours.var(axis=0).mean() < 0.7 * nearest.var(axis=0).mean()
     assert np.abs(ours.mean(axis=0)).max() < np.abs(nearest.mean(axis=0)).max() / 100
 
@@ -142,7 +142,7 @@ def test_a_rare_outlier_is_clipped_unless_clipping_is_costly():
     highs = np.ones((200, 16), np.float32)
     highs[0, 0] = 10
     seen = Range(-highs / 100, highs, values=100_000)
-    (fine, _), (coarse, zero) = seen.grid(clip_cost=8), seen.grid(clip_cost=1e6)
+    (fine, _), (coarse, zero) = seen.quant_params(clip_cost=8), seen.quant_params(clip_cost=1e6)
     assert 1 <= 255 * fine < 5
     assert (255 - zero) * coarse == pytest.approx(10, rel=0.01)
 

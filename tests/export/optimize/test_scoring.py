@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from convserve.model.card import Trial
+from convserve.model.card import VariantResult
 from convserve_export.optimize.comparison import kept_share, wilson_interval
 from convserve_export.optimize.scoring import choose
 
@@ -9,7 +9,9 @@ from convserve_export.optimize.scoring import choose
 def trial(name, ms, share, labelled):
     agreement, kept = (0.5, share) if labelled else (share, None)
     interval = (share - 0.02, share + 0.02)
-    return Trial(name=name, recipe=[], ms_per_image=ms, divergence=0, agreement=agreement, kept=kept, interval=interval)
+    return VariantResult(
+        name=name, recipe=[], ms_per_image=ms, divergence=0, agreement=agreement, kept=kept, interval=interval
+    )
 
 
 @pytest.mark.parametrize("labelled", [True, False])

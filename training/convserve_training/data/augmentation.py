@@ -6,7 +6,7 @@ from torch.nn.functional import affine_grid, grid_sample
 
 
 def mirrored_in(epoch: int, count: int, seed: int) -> Tensor:
-    """bool [count]. Each picture alternates, so two epochs show both of its sides; by chance, half would repeat."""
+    """bool [count]. Each image alternates, so two epochs show both of its sides; by chance, half would repeat."""
     return (torch.rand(count, generator=torch.Generator().manual_seed(seed)) < 0.5) ^ bool(epoch % 2)
 
 

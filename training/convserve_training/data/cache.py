@@ -1,4 +1,4 @@
-"""Pictures decoded once, as the server will decode them, into a file that is mapped into memory."""
+"""CachedImages decoded once, as the server will decode them, into a file that is mapped into memory."""
 
 import hashlib
 import itertools
@@ -22,11 +22,11 @@ from convserve.model.card import ModelCard, ResizeRule
 from convserve.runtime.cpus import cpu_budget
 from convserve.terminal import note, progress
 
-CHUNK = 32  # pictures for each job: a small one decodes in less time than a job takes to hand over
+CHUNK = 32  # images for each job: a small one decodes in less time than a job takes to hand over
 
 
 @dataclass
-class Pictures:
+class CachedImages:
     """Readable samples and their pixels. The system keeps as much of the file in memory as there is room for."""
 
     samples: list[Sample]
@@ -47,7 +47,7 @@ class Pictures:
         return type(self)(samples, digests, self.classes[positions], self.file, self.rows[positions])
 
 
-def load(samples: Sequence[Sample], card: ModelCard, folder: Path) -> Pictures:
+def load(samples: Sequence[Sample], card: ModelCard, folder: Path) -> CachedImages:
     """Decode into `folder`, unless it has these very files already. An unreadable file is named and left out."""
     classes, stem = torch.tensor(class_indices(samples, card)), folder / _key(samples, card.resize)
     pixel_file, index_file = stem.with_suffix(".pixels"), stem.with_suffix(".json")
@@ -60,11 +60,11 @@ def load(samples: Sequence[Sample], card: ModelCard, folder: Path) -> Pictures:
         note(f"Left out {samples[int(position)].path}: {cause}")
     kept = [position for position in range(len(samples)) if str(position) not in causes]
     if not kept:
-        raise DataError(f"none of the {len(samples):,} files from {samples[0].path} on is a readable picture")
+        raise DataError(f"none of the {len(samples):,} files from {samples[0].path} on is a readable image")
     if causes:
         note(f"Left out {len(causes):,} unreadable of {len(samples):,} files")
     file = np.memmap(pixel_file, np.uint8, "r", shape=(len(kept), *card.resize.shape))
-    return Pictures([samples[at] for at in kept], digests, classes[kept], file, torch.arange(len(kept)))
+    return CachedImages([samples[at] for at in kept], digests, classes[kept], file, torch.arange(len(kept)))
 
 
 def decoded(samples: Sequence[Sample], rule: ResizeRule) -> Iterator[Pixels | ImageError]:
@@ -91,7 +91,7 @@ def _write(samples: Sequence[Sample], rule: ResizeRule, path: Path) -> tuple[lis
     digests, causes = [], {}
     # Plain writes: through a mapping, a full disk would be a crash instead of an error.
     with replacing(path) as draft, draft.open("wb") as file:
-        for position, outcome in enumerate(progress(decoded(samples, rule), len(samples), "Reading pictures")):
+        for position, outcome in enumerate(progress(decoded(samples, rule), len(samples), "Reading images")):
             if isinstance(outcome, ImageError):
                 causes[position] = str(outcome)
             else:

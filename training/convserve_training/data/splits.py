@@ -1,4 +1,4 @@
-"""Which pictures train, which steer choices, and which are only scored at the end."""
+"""Which images train, which steer options, and which are only scored at the end."""
 
 import hashlib
 import random
@@ -12,18 +12,18 @@ from convserve.errors import DataError
 from convserve.model.card import ModelCard
 from convserve.terminal import note
 from convserve_training.data import cache
-from convserve_training.data.cache import Pictures
+from convserve_training.data.cache import CachedImages
 
 HELD_OUT_SHARE = 0.15
-ENOUGH_HELD_OUT, ENOUGH_FOR_A_CLASS = 2000, 20  # beyond the greater of these, pictures do more good in training
+ENOUGH_HELD_OUT, ENOUGH_FOR_A_CLASS = 2000, 20  # beyond the greater of these, images do more good in training
 IMBALANCE = 3  # the largest class over the smallest
 _HELD_BACK: list[str] = ["val", "test"]
 
 
 @dataclass
-class Splits:
-    train: Pictures
-    val: Pictures
+class TrainingSplits:
+    train: CachedImages
+    val: CachedImages
     scored: list[Sample]  # by the finished model, unreadable ones included
     scored_name: str
     findings: list[str]  # what the user should know about the data
@@ -46,11 +46,11 @@ def training_samples(dataset: Dataset) -> list[Sample]:
     return samples
 
 
-def prepare(dataset: Dataset, card: ModelCard, seed: int, folder: Path) -> Splits:
+def prepare(dataset: Dataset, card: ModelCard, seed: int, folder: Path) -> TrainingSplits:
     """Decode every split into `folder`.
 
     The split that is scored at the end plays no part in any choice. So unless the data has both a val and a test
-    split, validation pictures come out of the training split.
+    split, validation images come out of the training split.
     """
     others = {split: dataset.splits[split] for split in _HELD_BACK if split in dataset.splits}
     for samples in others.values():  # an unknown class should stop the run before the decoding, not after it
@@ -59,60 +59,60 @@ def prepare(dataset: Dataset, card: ModelCard, seed: int, folder: Path) -> Split
     train = cache.load(given, card, folder)
     if lost := sorted(set(card.labels) - {sample.name for sample in train.samples}):
         example = next(sample.path for sample in given if sample.name == lost[0])
-        raise DataError(f"class {lost[0]!r} has no readable picture to train on; mend or remove {example}")
+        raise DataError(f"class {lost[0]!r} has no readable image to train on; mend or remove {example}")
     parts = {"train": train} | {split: cache.load(samples, card, folder) for split, samples in others.items()}
     findings = [*_imbalance(train), *_conflicts(train), *_duplicates(parts)]
     for finding in findings:
         note(finding)
     train, val = (train, parts["val"]) if len(others) == 2 else _hold_out(train, seed)
     if not others:
-        return Splits(train, val, val.samples, f"{dataset.name}, held out for validation", findings)
-    return Splits(train, val, others[dataset.scoring_split], dataset.describe(dataset.scoring_split), findings)
+        return TrainingSplits(train, val, val.samples, f"{dataset.name}, held out for validation", findings)
+    return TrainingSplits(train, val, others[dataset.scoring_split], dataset.describe(dataset.scoring_split), findings)
 
 
-def _hold_out(pictures: Pictures, seed: int) -> tuple[Pictures, Pictures]:
-    """The same share of each class. Copies of a picture stay together, or validation would reward memory."""
+def _hold_out(cached: CachedImages, seed: int) -> tuple[CachedImages, CachedImages]:
+    """The same share of each class. Copies of an image stay together, or validation would reward memory."""
     by_class: dict[str, list[str]] = {}
-    for digest, sample in dict(zip(pictures.digests, pictures.samples, strict=True)).items():
+    for digest, sample in dict(zip(cached.digests, cached.samples, strict=True)).items():
         by_class.setdefault(sample.name, []).append(digest)
-    share = min(HELD_OUT_SHARE, max(ENOUGH_HELD_OUT, ENOUGH_FOR_A_CLASS * len(by_class)) / len(pictures))
+    share = min(HELD_OUT_SHARE, max(ENOUGH_HELD_OUT, ENOUGH_FOR_A_CLASS * len(by_class)) / len(cached))
     chooser, held = random.Random(seed), set[str]()
     for digests in by_class.values():
         held.update(chooser.sample(digests, min(max(1, round(share * len(digests))), len(digests) - 1)))
     if not held:
-        raise DataError("every class has only one distinct picture, which leaves none to validate on; add more")
-    train = [position for position, digest in enumerate(pictures.digests) if digest not in held]
-    val = [position for position, digest in enumerate(pictures.digests) if digest in held]
-    return pictures.subset(train), pictures.subset(val)
+        raise DataError("every class has only one distinct image, which leaves none to validate on; add more")
+    train = [position for position, digest in enumerate(cached.digests) if digest not in held]
+    val = [position for position, digest in enumerate(cached.digests) if digest in held]
+    return cached.subset(train), cached.subset(val)
 
 
-def _imbalance(train: Pictures) -> list[str]:
+def _imbalance(train: CachedImages) -> list[str]:
     (largest, most), *_, (smallest, fewest) = Counter(sample.name for sample in train.samples).most_common()
     if most < IMBALANCE * fewest:
         return []
     return [
-        f"The classes are imbalanced: {largest!r} has {most:,} training pictures and {smallest!r} has {fewest:,}. "
+        f"The classes are imbalanced: {largest!r} has {most:,} training images and {smallest!r} has {fewest:,}. "
         "Judge the model by each class's recall, not by top-1 alone."
     ]
 
 
-def _conflicts(train: Pictures) -> list[str]:
+def _conflicts(train: CachedImages) -> list[str]:
     first: dict[str, Sample] = {}
     pairs = [
         (first.setdefault(digest, sample), sample) for digest, sample in zip(train.digests, train.samples, strict=True)
     ]
     clashes = [f"{one.path} = {other.path}" for one, other in pairs if one.name != other.name]
-    return [f"{len(clashes):,} training pictures are also in another class: {some(clashes, 3)}."] if clashes else []
+    return [f"{len(clashes):,} training images are also in another class: {some(clashes, 3)}."] if clashes else []
 
 
-def _duplicates(parts: dict[str, Pictures]) -> list[str]:
-    """Pictures with the same pixels, at the model's input size, as one in an earlier split."""
+def _duplicates(parts: dict[str, CachedImages]) -> list[str]:
+    """CachedImages with the same pixels, at the model's input size, as one in an earlier split."""
     findings, earlier = [], dict[str, Sample]()
-    for split, pictures in parts.items():
-        own = list(zip(pictures.digests, pictures.samples, strict=True))
+    for split, cached in parts.items():
+        own = list(zip(cached.digests, cached.samples, strict=True))
         if copies := [f"{sample.path} = {earlier[digest].path}" for digest, sample in own if digest in earlier]:
             findings.append(
-                f"{len(copies):,} of {len(own):,} {split} pictures are exact duplicates of pictures in another split, "
+                f"{len(copies):,} of {len(own):,} {split} images are exact duplicates of images in another split, "
                 f"which flatters their score: {some(copies, 3)}."
             )
         earlier.update(own)

@@ -1,4 +1,4 @@
-"""A CNN for small pictures that learns in few steps. Its methods are those of Keller Jordan's airbench."""
+"""A CNN for small images that learns in few steps. Its methods are those of Keller Jordan's airbench."""
 
 from collections import OrderedDict
 from itertools import pairwise

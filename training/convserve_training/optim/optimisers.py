@@ -5,21 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from convserve_training.device_model import Runner
+from convserve_training.device_model import DeviceModel
 from convserve_training.networks import family, head_of
 from convserve_training.optim.muon import Muon
 
 WARM_UP_SHARE = 0.1
-FEW_PICTURES = 5000  # below this, fine-tuning leaves the first half of the backbone alone
+FEW_IMAGES = 5000  # below this, fine-tuning leaves the first half of the backbone alone
 
 
 class Optimisers:
     """The optimisers of a run and its loss scaler, as one."""
 
-    def __init__(self, runner: Runner, pictures: int) -> None:
-        recipe, network = runner.recipe, runner.network
-        dtype, rate = runner.team.number_type(recipe.precision), recipe.learning_rate
-        if recipe.pretrained and pictures < FEW_PICTURES:  # early features suit any picture; this halves a step too
+    def __init__(self, device_model: DeviceModel, images: int) -> None:
+        recipe, network = device_model.recipe, device_model.network
+        dtype, rate = device_model.distributed.number_type(recipe.precision), recipe.learning_rate
+        if recipe.pretrained and images < FEW_IMAGES:  # early features suit any image; this halves a step too
             for weight in (weights := list(network[0].parameters()))[: len(weights) // 2]:
                 weight.requires_grad_(False)
         self._all: list[torch.optim.Optimizer]
@@ -35,7 +35,7 @@ class Optimisers:
             self._all = [torch.optim.AdamW(groups, rate, weight_decay=0.05, fused=True)]
         self._peaks = [[group["lr"] for group in optimiser.param_groups] for optimiser in self._all]
         # Small gradients vanish in fp16, which has less range than bf16.
-        self._scaler = torch.GradScaler(runner.team.device.type, enabled=dtype == torch.float16)
+        self._scaler = torch.GradScaler(device_model.distributed.device.type, enabled=dtype == torch.float16)
 
     def step(self, loss: Tensor, done: float) -> None:
         """Learn from `loss`, when `done` (0 to 1) of the schedule has passed: a linear rise, then a linear fall."""

@@ -21,7 +21,7 @@ def score(logits: Tensor, classes: Tensor) -> Score:
 
     The usual choice, the temperature of least loss, leaves these networks over a point too confident.
     """
-    # As if one more picture had been a guess. A few pictures that are all right would otherwise ask for certainty.
+    # As if one more image had been a guess. A few images that are all right would otherwise ask for certainty.
     doubt = 1 / (len(classes) + 2)
     top1 = int((logits.argmax(dim=1) == classes).sum()) / len(classes)
     temperature = _solve(logits, lambda chances: chances.amax(dim=1), (1 - doubt) * top1 + doubt / logits.shape[1])

@@ -1,4 +1,4 @@
-"""What a float model's tensors look like on real pictures. Memory holds summaries, never all the activations."""
+"""What a float model's tensors look like on real images. Memory holds summaries, never all the activations."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from convserve.imaging.decode import Pixels
 from convserve_export.graph_edits import Floats, name_of, up_to
-from convserve_export.optimize.inference import full_batches, in_lanes, run, session_for
-from convserve_export.optimize.passes.weight_layers import Layer
+from convserve_export.optimize.inference import full_batches, in_parallel, run, session_for
+from convserve_export.optimize.passes.weight_layers import WeightLayer
 
-Grid = tuple[np.float32, np.uint8]  # step and zero point
+QuantParams = tuple[np.float32, np.uint8]  # scale and zero point
 
 _PATCHES = 8192  # sampled for each layer
 _WIDEST_PART = 1200
@@ -26,18 +26,18 @@ class Range:
     highs: Floats
     values: float  # how many in one image are not zero, and so have a rounding error
 
-    def grid(self, clip_cost: float) -> Grid:
-        """The uint8 grid with the least squared error, where clipping counts `clip_cost` times as much as rounding."""
+    def quant_params(self, clip_cost: float) -> QuantParams:
+        """Those of least squared error in uint8, where clipping counts `clip_cost` times as much as rounding."""
         low, high = min(float(self.lows.min()), 0.0), max(float(self.highs.max()), 0.0)
         shares = np.geomspace(1, 1 / 16, 33)
         lows, highs = low * shares, high * shares
         below = np.array([np.square(self.lows[self.lows < edge] - edge).sum() for edge in lows])
         above = np.array([np.square(self.highs[self.highs > edge] - edge).sum() for edge in highs])
-        steps = (highs - lows[:, None]) / 255
-        error = self.values * steps**2 / 12 + clip_cost * (above + below[:, None]) / len(self.lows)
+        scales = (highs - lows[:, None]) / 255
+        error = self.values * scales**2 / 12 + clip_cost * (above + below[:, None]) / len(self.lows)
         best = np.unravel_index(error.argmin(), error.shape)
-        step = max(float(steps[best]), 1e-12)
-        return np.float32(step), np.uint8(round(-float(lows[best[0]]) / step))
+        scale = max(float(scales[best]), 1e-12)
+        return np.float32(scale), np.uint8(round(-float(lows[best[0]]) / scale))
 
 
 class Moments:
@@ -46,7 +46,7 @@ class Moments:
     A wide filter is taken in parts of whole channels, since a covariance costs the square of its width.
     """
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: WeightLayer) -> None:
         channels, width = layer.weight.shape[1], layer.weight[0].size
         parts = next((n for n in range(1, channels) if channels % n == 0 and width <= n * _WIDEST_PART), channels)
         self.count = 0
@@ -80,7 +80,7 @@ class Moments:
 
 
 def observe(
-    model: ir.Model, pixels: Pixels, tensors: Collection[str], layers: Sequence[Layer] = ()
+    model: ir.Model, pixels: Pixels, tensors: Collection[str], layers: Sequence[WeightLayer] = ()
 ) -> tuple[dict[str, Range], dict[str, Moments]]:
     """The range of each of `tensors` and the moments of each of `layers`, by name."""
     names = sorted({*tensors, *(name_of(layer.input) for layer in layers)})
@@ -96,7 +96,7 @@ def observe(
         return [_range(found[name]) for name in tensors], patches
 
     parts, moments = [], {layer.name: Moments(layer) for layer in layers}
-    for ranges, patches in in_lanes(summarise, range(len(chunks))):
+    for ranges, patches in in_parallel(summarise, range(len(chunks))):
         parts.append(ranges)
         for layer, seen in zip(layers, patches, strict=True):
             moments[layer.name].add(seen)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from convserve.imaging.decode import Pixels
 from convserve_export.graph_edits import Floats, name_of, tidy
 from convserve_export.optimize.passes.calibration import observe
-from convserve_export.optimize.passes.weight_layers import Layer, layers_of
+from convserve_export.optimize.passes.weight_layers import WeightLayer, layers_of
 
 # Each keeps channels apart, and commutes with a positive scale.
 _TRANSPARENT = ("Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Add")
@@ -25,8 +25,8 @@ class _Bundle:
     """Tensors that share their channels, such as a residual stream, with the convolutions at either end."""
 
     tensors: list[ir.Value]
-    writers: list[Layer] = field(default_factory=list)
-    readers: list[Layer] = field(default_factory=list)
+    writers: list[WeightLayer] = field(default_factory=list)
+    readers: list[WeightLayer] = field(default_factory=list)
 
 
 def drop_dead_channels(model: ir.Model) -> ir.Model | None:
@@ -99,7 +99,7 @@ def _negligible(weight: Floats) -> NDArray[np.bool_]:
     return np.asarray(largest <= _NEGLIGIBLE * largest.max())
 
 
-def _silent(layer: Layer) -> NDArray[np.bool_]:
+def _silent(layer: WeightLayer) -> NDArray[np.bool_]:
     """Which of the layer's channels are zero for any input, once a ReLU that follows has had its say."""
     rectified = all(node.op_type == "Relu" for node in layer.node.outputs[0].consumers())
     bias = np.maximum(layer.bias, 0) if rectified else np.abs(layer.bias)

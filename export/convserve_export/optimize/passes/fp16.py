@@ -9,9 +9,9 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from convserve.imaging.decode import Pixels
 from convserve_export.graph_edits import add_constant, add_node, constant, name_of, tidy
-from convserve_export.optimize.inference import batches, in_lanes, run, session_for
+from convserve_export.optimize.inference import batches, in_parallel, run, session_for
 
-LIMIT = 65504 / 8  # other pictures give larger activations than the calibration pictures do
+LIMIT = 65504 / 8  # other images give larger activations than the calibration images do
 # These sum many values, which a GPU may do in float16 too.
 SUMMING = (
     *("GlobalAveragePool", "AveragePool", "ReduceMean", "ReduceSum", "ReduceL2", "Softmax", "LRN"),
@@ -20,8 +20,8 @@ SUMMING = (
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
 
 
-class Halver:
-    """Watches a float32 model on calibration pictures once, and then builds float16 models."""
+class Fp16Converter:
+    """Watches a float32 model on calibration images once, and then builds float16 models."""
 
     def __init__(self, model: ir.Model, pixels: Pixels) -> None:
         self._model = model
@@ -108,6 +108,6 @@ def _peaks(model: ir.Model, values: Collection[ir.Value | None], pixels: Pixels)
         graph = model.graph
         graph.outputs[:] = [add_node(graph, "ReduceMax", add_node(graph, "Abs", each), keepdims=0) for each in computed]
         session = session_for(tidy(model.clone()))
-        found = list(in_lanes(lambda batch: run(session, batch), batches(pixels)))
+        found = list(in_parallel(lambda batch: run(session, batch), batches(pixels)))
         peaks.update(zip(computed, np.max(found, axis=0).tolist(), strict=True))
     return peaks

@@ -1,4 +1,4 @@
-"""Static int8 in QDQ form: uint8 activations with one step a tensor, and weights with one step an output channel."""
+"""Static int8 in QDQ form: uint8 activations with one scale a tensor, and weights with one scale an output channel."""
 
 from collections.abc import Collection
 
@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from convserve.imaging.decode import Pixels
 from convserve_export.graph_edits import add_constant, add_node, name_of, only_reader, tidy
-from convserve_export.optimize.passes.calibration import Grid, observe
+from convserve_export.optimize.passes.calibration import QuantParams, observe
 from convserve_export.optimize.passes.rounding import round_layer
-from convserve_export.optimize.passes.weight_layers import Layer, Projection, layers_and_projections
+from convserve_export.optimize.passes.weight_layers import Projection, WeightLayer, layers_and_projections
 
 # How much worse an error from clipping is than one from rounding. Some networks shrug off the loss of their rare,
 # large activations, and others depend on them, so the caller measures each.
@@ -32,54 +32,59 @@ class Quantiser:
         sources = _integer_tensors(model, layers)
         ranges, moments = observe(model, pixels, {name_of(source) for source in sources.values()}, layers)
 
-        def grid(source: ir.Value, clip_cost: int) -> Grid:
-            return (np.float32(1), np.uint8(0)) if _pixels_under(source) else ranges[name_of(source)].grid(clip_cost)
+        def quant_params(source: ir.Value, clip_cost: int) -> QuantParams:
+            return (
+                (np.float32(1), np.uint8(0))
+                if _pixels_under(source)
+                else ranges[name_of(source)].quant_params(clip_cost)
+            )
 
-        self._grids = {
-            cost: {name_of(tensor): grid(source, cost) for tensor, source in sources.items()} for cost in CLIP_COSTS
+        self._params = {
+            cost: {name_of(tensor): quant_params(source, cost) for tensor, source in sources.items()}
+            for cost in CLIP_COSTS
         }
         self._rounded = {}
         for layer in layers:
-            finest = min(float(grids[name_of(layer.input)][0]) for grids in self._grids.values())
+            finest = min(float(params_by_tensor[name_of(layer.input)][0]) for params_by_tensor in self._params.values())
             self._rounded[layer.name] = round_layer(layer, moments.pop(layer.name), finest)
 
     def build(self, clip_cost: int = CLIP_COSTS[-1], in_float: Collection[str] = ()) -> ir.Model:
         model = self._model.clone()
-        graph, grids = model.graph, self._grids[clip_cost]
+        graph, params_by_tensor = model.graph, self._params[clip_cost]
         layers = [layer for layer in quantisable(model) if layer.name not in in_float]
         for layer in layers:
             rounded = self._rounded[layer.name]
-            zeros = np.zeros(len(rounded.steps), np.int8)
+            zeros = np.zeros(len(rounded.scales), np.int8)
             if isinstance(layer, Projection):
-                weight = add_node(graph, "DequantizeLinear", rounded.weight.T, rounded.steps, zeros, axis=1)
+                weight = add_node(graph, "DequantizeLinear", rounded.weight.T, rounded.scales, zeros, axis=1)
                 layer.connect(weight, add_constant(graph, f"{layer.name}.bias", rounded.bias.astype(np.float32)))
                 continue
-            bias_steps = rounded.steps * grids[name_of(layer.input)][0]
-            bias = np.rint(rounded.bias / bias_steps).astype(np.int32)
+            bias_scales = rounded.scales * params_by_tensor[name_of(layer.input)][0]
+            bias = np.rint(rounded.bias / bias_scales).astype(np.int32)
             layer.connect(
-                add_node(graph, "DequantizeLinear", rounded.weight, rounded.steps, zeros, axis=0),
-                add_node(graph, "DequantizeLinear", bias, bias_steps, axis=0),
+                add_node(graph, "DequantizeLinear", rounded.weight, rounded.scales, zeros, axis=0),
+                add_node(graph, "DequantizeLinear", bias, bias_scales, axis=0),
             )
         integer_nodes = {layer.node for layer in layers}
         for tensor in _integer_tensors(model, layers):
-            step, zero = grids[name_of(tensor)]
+            scale, zero = params_by_tensor[name_of(tensor)]
             uses = tensor.uses()
-            whole = _pixels_under(tensor) or add_node(graph, "QuantizeLinear", tensor, step, zero)
-            restored = add_node(graph, "DequantizeLinear", whole, step, zero)
+            whole = _pixels_under(tensor) or add_node(graph, "QuantizeLinear", tensor, scale, zero)
+            restored = add_node(graph, "DequantizeLinear", whole, scale, zero)
             floats = add_node(graph, "Cast", whole, to=ir.DataType.FLOAT)
-            floats = add_node(graph, "Mul", add_node(graph, "Sub", floats, np.float32(zero)) if zero else floats, step)
+            floats = add_node(graph, "Mul", add_node(graph, "Sub", floats, np.float32(zero)) if zero else floats, scale)
             for node, index in uses:
                 stays_float = node.op_type in _KEPT_FROM_QDQ and node not in integer_nodes
                 node.replace_input_with(index, floats if stays_float else restored)
         return tidy(model)
 
 
-def quantisable(model: ir.Model) -> list[Layer]:
+def quantisable(model: ir.Model) -> list[WeightLayer]:
     """Every layer but the one that gives the logits, which costs little and whose errors nothing averages out."""
     return layers_and_projections(model)[:-1]
 
 
-def _integer_tensors(model: ir.Model, layers: list[Layer]) -> dict[ir.Value, ir.Value]:
+def _integer_tensors(model: ir.Model, layers: list[WeightLayer]) -> dict[ir.Value, ir.Value]:
     """The tensors that become uint8, each with the tensor whose range it takes."""
     tensors = {layer.input: layer.input for layer in layers}
     # What follows a projection, such as attention or GELU, needs floats anyway.

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from convserve_export.graph_edits import Floats
 from convserve_export.optimize.passes.calibration import Moments
-from convserve_export.optimize.passes.weight_layers import Layer
+from convserve_export.optimize.passes.weight_layers import WeightLayer
 
 # x86 without VNNI adds two uint8 x int8 products in 16 bits, with saturation. 2 * 255 * 64 = 32640 always fits.
 WEIGHT_LIMIT = 64
@@ -19,23 +19,23 @@ _BLOCK = 64
 @dataclass
 class Rounded:
     weight: NDArray[np.int8]
-    steps: Floats  # one for each output channel
+    scales: Floats  # one for each output channel
     bias: Floats
 
 
-def round_layer(layer: Layer, moments: Moments, input_step: float) -> Rounded:
-    """Round each output channel on its own grid, and move the mean of the error that is left into the bias."""
+def round_layer(layer: WeightLayer, moments: Moments, input_scale: float) -> Rounded:
+    """Round each output channel at its own scale, and move the mean of the error that is left into the bias."""
     groups, mean = layer.groups, moments.mean()
     filters = layer.weight.reshape(len(layer.weight), -1)
-    # A filter that is almost zero would otherwise get so fine a step that its bias overflows.
-    finest = np.maximum(np.abs(layer.bias) / input_step / _BIAS_LIMIT, 1e-12)
-    steps = np.maximum(np.abs(filters).max(axis=1) / WEIGHT_LIMIT, finest).astype(np.float32)
+    # A filter that is almost zero would otherwise get so fine a scale that its bias overflows.
+    finest = np.maximum(np.abs(layer.bias) / input_scale / _BIAS_LIMIT, 1e-12)
+    scales = np.maximum(np.abs(filters).max(axis=1) / WEIGHT_LIMIT, finest).astype(np.float32)
 
-    wanted = (filters / steps[:, None]).reshape(groups, -1, filters.shape[1]).mT
+    wanted = (filters / scales[:, None]).reshape(groups, -1, filters.shape[1]).mT
     parts = np.ascontiguousarray(wanted).reshape(*mean.shape, -1)
     whole = _round_with_feedback(parts, moments.covariance(), moments.count).reshape(wanted.shape)
-    shift = (mean.reshape(groups, 1, -1) @ (wanted - whole)).ravel() * steps
-    return Rounded(whole.mT.astype(np.int8).reshape(layer.weight.shape), steps, layer.bias + shift)
+    shift = (mean.reshape(groups, 1, -1) @ (wanted - whole)).ravel() * scales
+    return Rounded(whole.mT.astype(np.int8).reshape(layer.weight.shape), scales, layer.bias + shift)
 
 
 def _round_with_feedback(wanted: Floats, covariance: Floats, samples: int) -> Floats:

@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from convserve_export.graph_edits import Floats, add_node, input_shape, name_of, tidy, up_to
 from convserve_export.optimize.inference import predict
-from convserve_export.optimize.passes.weight_layers import Layer, layers_of
+from convserve_export.optimize.passes.weight_layers import WeightLayer, layers_of
 
 
 def fold_stem(model: ir.Model, blocks: bool = False, whole_numbers: bool = False) -> ir.Model | None:
@@ -59,7 +59,7 @@ def fold_stem(model: ir.Model, blocks: bool = False, whole_numbers: bool = False
     return tidy(model)
 
 
-def _normalisation(model: ir.Model, stem: Layer, shape: tuple[int, int, int]) -> tuple[Floats, Floats] | None:
+def _normalisation(model: ir.Model, stem: WeightLayer, shape: tuple[int, int, int]) -> tuple[Floats, Floats] | None:
     """Each channel's mean and scale, if the stem reads (pixels - mean) * scale. Probed, as exporters' nodes vary."""
     probes = np.random.default_rng(0).integers(0, 256, (4, *shape), np.uint8)
     probes[0], probes[1] = 0, 255

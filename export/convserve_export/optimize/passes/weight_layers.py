@@ -11,7 +11,7 @@ from convserve_export.graph_edits import Floats, add_constant, constant, only_re
 
 
 @dataclass
-class Layer:
+class WeightLayer:
     """A Conv or Gemm node with constant float32 weights. Both look like [outputs, inputs of a group, ...]."""
 
     node: ir.Node
@@ -96,7 +96,7 @@ class Layer:
         )
 
 
-class Projection(Layer):
+class Projection(WeightLayer):
     """A MatMul by a constant matrix: a dense layer that is applied at every token or place, as in a transformer."""
 
     @classmethod
@@ -128,9 +128,9 @@ class Projection(Layer):
         return None
 
 
-def layers_and_projections(model: ir.Model) -> list[Layer]:
-    return [layer for node in model.graph if (layer := Layer.of(node) or Projection.of(node))]
+def layers_and_projections(model: ir.Model) -> list[WeightLayer]:
+    return [layer for node in model.graph if (layer := WeightLayer.of(node) or Projection.of(node))]
 
 
-def layers_of(model: ir.Model) -> list[Layer]:
-    return [layer for node in model.graph if (layer := Layer.of(node))]
+def layers_of(model: ir.Model) -> list[WeightLayer]:
+    return [layer for node in model.graph if (layer := WeightLayer.of(node))]

@@ -7,7 +7,7 @@ import litserve as ls
 from fastapi import Body, HTTPException
 
 
-class Classifier(ls.LitAPI):
+class Api(ls.LitAPI):
     def setup(self, device: str) -> None:
         self.model = common.Model()
 
@@ -23,7 +23,7 @@ class Classifier(ls.LitAPI):
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # else SIGTERM orphans every child
-    api = Classifier(max_batch_size=common.BATCH, batch_timeout=common.WAIT_MS / 1000 if common.BATCH > 1 else 0)
+    api = Api(max_batch_size=common.BATCH, batch_timeout=common.WAIT_MS / 1000 if common.BATCH > 1 else 0)
     server = ls.LitServer(
         api,
         accelerator="cpu",

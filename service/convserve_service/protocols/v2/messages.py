@@ -14,7 +14,7 @@ from convserve.model.card import INPUT_NAME, OUTPUT_NAME
 from convserve.runtime.classifier import Prediction
 from convserve_service.api.uploads import too_many
 from convserve_service.errors import RequestError
-from convserve_service.models.served_model import Model
+from convserve_service.models.served_model import ServedModel
 from convserve_service.scheduling.admission import classify
 from convserve_service.scheduling.lane import Input
 from convserve_service.scheduling.queue import UNRANKED
@@ -44,7 +44,7 @@ class OutputTensor(NamedTuple):
 
 
 async def infer(
-    service: Service, model: Model, tensor: InputTensor, classes: int, receive: Receive | None = None
+    service: Service, model: ServedModel, tensor: InputTensor, classes: int, receive: Receive | None = None
 ) -> OutputTensor:
     """All probabilities, or with `classes` above 0 that many of the best. A tensor has no place for an image's
     error, so one bad image fails its request.
@@ -81,7 +81,7 @@ def server_metadata() -> Message:
     return {"name": "convserve", "version": version("convserve"), "extensions": extensions}
 
 
-def model_metadata(service: Service, model: Model) -> Message:
+def model_metadata(service: Service, model: ServedModel) -> Message:
     card = model.classifier.card
     return {
         "name": model.name,
@@ -92,7 +92,7 @@ def model_metadata(service: Service, model: Model) -> Message:
     }
 
 
-def model_config(service: Service, model: Model) -> Message:
+def model_config(service: Service, model: ServedModel) -> Message:
     card = model.classifier.card
     image = {"name": INPUT_NAME, "data_type": "TYPE_UINT8", "format": "FORMAT_NHWC", "dims": list(card.resize.shape)}
     return {
@@ -120,7 +120,7 @@ def no_model_control() -> RequestError:
     return bad("models are not loaded or unloaded on request; add or remove their files in the server's model folder")
 
 
-def _images(tensor: InputTensor, model: Model, settings: Settings) -> Sequence[Input]:
+def _images(tensor: InputTensor, model: ServedModel, settings: Settings) -> Sequence[Input]:
     name, datatype, shape, data = tensor
     encoded = datatype == "BYTES" and len(shape) in (1, 2) and math.prod(shape[1:]) == 1
     pixels = datatype == "UINT8" and len(shape) == 4 and shape[3] in (1, 3, 4)

@@ -18,7 +18,7 @@ from convserve_service.service import Service
 from convserve_service.settings import Settings
 
 JSON_LENGTH = b"inference-header-content-length"
-# Parsing more would hold up every other request. It is 13 pictures of 224x224.
+# Parsing more would hold up every other request. It is 13 images of 224x224.
 MAX_JSON_VALUES = 2_000_000
 WORTH_COMPRESSING = 1024
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
@@ -68,7 +68,7 @@ def _parse(body: bytes, json_length: bytes | None, settings: Settings) -> _Reque
     if json_length is not None and not (json_length.isdigit() and int(json_length[:20]) <= len(body)):
         raise messages.bad(f"Inference-Header-Content-Length must be a number, at most the body's {len(body)} bytes")
     split = len(body) if json_length is None else int(json_length[:20])
-    if json_length is not None and not split:  # the whole body is one encoded picture
+    if json_length is not None and not split:  # the whole body is one encoded image
         return _Request(messages.InputTensor("image", "BYTES", [1], [body]))
     if split > MAX_JSON_VALUES and body.count(b",", 0, split) + body.count(b"[", 0, split) > MAX_JSON_VALUES:
         raise RequestError(

@@ -8,7 +8,7 @@ from fastapi import FastAPI, Request
 
 from convserve_service.api.schemas import errors
 from convserve_service.api.uploads import SMALL_BODY, read_body
-from convserve_service.models.served_model import Model
+from convserve_service.models.served_model import ServedModel
 from convserve_service.protocols.v2 import messages
 from convserve_service.scheduling.memory_budget import Lease
 from convserve_service.service import Service
@@ -32,11 +32,11 @@ def add_v2_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> No
     async def server_metadata() -> messages.Message:
         return messages.server_metadata()
 
-    def model_ready(service: Service, model: Model) -> messages.Message:
+    def model_ready(service: Service, model: ServedModel) -> messages.Message:
         service.check_ready()
         return {"name": model.name, "ready": True}
 
-    def add_model_route(suffix: str, describe: Callable[[Service, Model], messages.Message]) -> None:
+    def add_model_route(suffix: str, describe: Callable[[Service, ServedModel], messages.Message]) -> None:
         about = {"name": describe.__name__, "responses": errors(404, 503), **options}
 
         @app.get(f"/v2/models/{{name}}{suffix}", **about)
