@@ -51,3 +51,8 @@ class DataError(ConvserveError):
     """A data set or a run folder cannot be used as it is."""
 
     code = "data_error"
+
+
+def one_line(error: Exception) -> str:
+    """A library's error without line breaks, and without onnxruntime's code prefix."""
+    return " ".join(str(error).split()).split(" : ", 3)[-1]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from convserve.cpus import cpu_budget
 from convserve.runtime.classifier import Classifier
-from convserve.runtime.cpus import cpu_budget
 from convserve.runtime.memory import release_freed_memory
 from convserve_service.errors import RequestError
 from convserve_service.models.discovery import ModelFile

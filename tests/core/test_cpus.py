@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from convserve.runtime.cpus import cpu_budget
+from convserve.cpus import cpu_budget
 
 
 @pytest.mark.parametrize(

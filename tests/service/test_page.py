@@ -40,7 +40,9 @@ FRAME = """(canvas, side) => {
 
 
 def test_every_sample_is_offered_and_credited():
-    script, credits, html = ((FOLDER / name).read_text() for name in ("classify.js", "samples/CREDITS.md", "index.html"))
+    script, credits, html = (
+        (FOLDER / name).read_text() for name in ("classify.js", "samples/CREDITS.md", "index.html")
+    )
     authors = dict(re.findall(r"\| (\w+\.jpg) \| ([^,|]+?)(?:,| \|)", credits))
     assert authors.keys() == SAMPLES.keys()
     for name, author in authors.items():

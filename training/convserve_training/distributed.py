@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from convserve.cpus import cpu_budget
 from convserve.errors import DeviceError
-from convserve.runtime.cpus import cpu_budget
 from convserve_training.config import Precision
 
 T = TypeVar("T")

@@ -10,9 +10,10 @@ from convserve.errors import UnavailableViewError, UnknownLayerError
 from convserve.explain.heat_maps import ClassActivation, HeatMap, occlusion
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME
+from convserve.model.file import read_model
 from convserve.model.subgraphs import open_part
 from convserve.report import Layer
-from convserve.report.graph import image_input, read_model
+from convserve.report.graph import image_input
 from convserve.report.layers import traced_report
 from convserve.report.staged import read_card
 from convserve.report.trace import Trace

@@ -6,7 +6,7 @@ from pathlib import Path
 from onnx import TensorProto
 
 from convserve.errors import ModelError
-from convserve.report.graph import read_model
+from convserve.model.file import read_model
 
 
 def export_advice(path: Path) -> str:

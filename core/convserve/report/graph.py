@@ -1,11 +1,9 @@
-"""Reading an ONNX file, and the records that describe its tensors and operators."""
+"""The records that describe a graph's input, tensors and operators."""
 
 import math
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -14,9 +12,7 @@ from onnx import helper, numpy_helper
 
 from convserve.errors import ModelError
 from convserve.model.card import METADATA_KEY
-from convserve.runtime.session import one_line
 
-ModelSource = str | os.PathLike[str] | bytes
 Shape = tuple[int, ...]
 
 MAX_INPUT_VALUES = 10**10  # keeps every size within the 64 bits that ONNX has for it
@@ -100,27 +96,6 @@ class Input:
     channels_last: bool
     resized: bool
     other_channels: bool  # than the graph declares
-
-
-def read_model(source: ModelSource) -> onnx.ModelProto:
-    """The model with its functions inlined. Weights in an external data file stay there."""
-    name = "the model" if isinstance(source, bytes) else os.fspath(source)
-    if not isinstance(source, bytes) and not Path(source).is_file():
-        raise ModelError(f"{name} is not a file")
-    content = source if isinstance(source, bytes) else Path(source).read_bytes()
-    try:
-        model = onnx.load_model_from_string(content)
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
-    except Exception as error:  # protobuf's and onnx's errors share no base class
-        raise ModelError(f"{name} is not an ONNX model: {one_line(error)}") from None
-    if not model.graph.node:
-        raise ModelError(f"{name} is not an ONNX model: it holds no operators")
-    texts = [value.name for value in model.graph.input] + [weight.name for weight in model.graph.initializer]
-    texts += [text for node in model.graph.node for text in (node.name, node.op_type, node.domain, *node.output)]
-    if not all(isinstance(text, str) for text in texts):  # protobuf gives bytes for what it cannot decode
-        raise ModelError(f"{name} is damaged: it holds a name that is not UTF-8")
-    return model
 
 
 def image_input(model: onnx.ModelProto, asked: str | Sequence[int] | None) -> Input:

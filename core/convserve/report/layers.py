@@ -5,8 +5,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from convserve.model.file import ModelSource, read_model
 from convserve.report import costs
-from convserve.report.graph import MAX_CHANNELS, Buffer, ModelSource, Shape, Step, image_input, read_model
+from convserve.report.graph import MAX_CHANNELS, Buffer, Shape, Step, image_input
 from convserve.report.receptive_field import receptive_fields
 from convserve.report.schema import Layer, LayerReport
 from convserve.report.staged import read_card, staged_report

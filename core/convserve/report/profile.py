@@ -13,13 +13,14 @@ import numpy as np
 import onnx
 from onnx_ir import DataType
 
-from convserve.errors import ModelError
-from convserve.report.graph import image_input, read_model
+from convserve.errors import ModelError, one_line
+from convserve.model.file import read_model
+from convserve.report.graph import image_input
 from convserve.report.layers import traced_report
 from convserve.report.schema import Layer, LayerReport
 from convserve.report.staged import read_card
 from convserve.report.trace import Trace
-from convserve.runtime.session import InferenceSession, one_line, open_session
+from convserve.runtime.session import InferenceSession, open_session
 
 WARM_UP_RUNS = 2
 MIN_RUNS, MAX_RUNS = 5, 50

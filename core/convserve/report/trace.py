@@ -13,12 +13,12 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 from onnx_ir import DataType
 
-from convserve.errors import ModelError
+from convserve.errors import ModelError, one_line
 from convserve.report.costs import ARITHMETIC
 from convserve.report.graph import Buffer, Input, Shape, Step, Tensor, sizes
 from convserve.report.quantised import CONVERSIONS, float_forms
 from convserve.report.windows import windows
-from convserve.runtime.session import one_line, open_session
+from convserve.runtime.session import open_session
 
 MAX_EVALUATED = 4096  # elements; a larger constant is a weight, and no shape depends on its values
 MAX_PROBED = 2**23  # elements that may be fed to an operator to see what shape comes out

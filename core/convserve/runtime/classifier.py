@@ -18,12 +18,12 @@ from typing import overload
 import numpy as np
 from PIL import Image
 
+from convserve.cpus import cpu_budget
 from convserve.errors import ImageError, ModelError
 from convserve.files import stamp_of
 from convserve.imaging.decode import MAX_MEGAPIXELS, Pixels
 from convserve.imaging.preprocess import ImageSource, to_pixels
 from convserve.model.card import INPUT_NAME, OUTPUT_NAME, ModelCard
-from convserve.runtime.cpus import cpu_budget
 from convserve.runtime.devices import Device, gpu_count
 from convserve.runtime.gpus import Gpus
 from convserve.runtime.session import (

@@ -10,7 +10,7 @@ import onnxruntime
 from numpy.typing import NDArray
 from onnxruntime import InferenceSession as InferenceSession
 
-from convserve.errors import DeviceError, ModelError
+from convserve.errors import DeviceError, ModelError, one_line
 from convserve.runtime.devices import Device as Device
 
 Probabilities = NDArray[np.float32]
@@ -65,11 +65,6 @@ def then_free_scratch_memory() -> onnxruntime.RunOptions:
 
 def device_of(session: InferenceSession) -> Device:
     return _DEVICES[session.get_providers()[0]]
-
-
-def one_line(error: Exception) -> str:
-    """An onnxruntime error without its code prefix and line breaks."""
-    return " ".join(str(error).split()).split(" : ", 3)[-1]
 
 
 def _on_gpu(model: ModelSource, device: Device, gpu: int) -> InferenceSession:

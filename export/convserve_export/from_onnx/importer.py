@@ -11,13 +11,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from convserve.errors import ModelError
+from convserve.errors import ModelError, one_line
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME, METADATA_KEY, OUTPUT_NAME, ModelCard, Stage
+from convserve.model.file import read_model
 from convserve.model.labels import Labels, parse_labels
 from convserve.report import layer_report
-from convserve.report.graph import read_model
-from convserve.runtime.session import one_line, open_session
+from convserve.runtime.session import open_session
 from convserve_export.from_onnx.batching import free_reshapes, mixes_images, one_at_a_time
 from convserve_export.from_onnx.input_adapter import InputAdapter, Layout
 from convserve_export.from_onnx.output_adapter import OutputAdapter

@@ -14,10 +14,9 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from convserve.errors import ModelError
+from convserve.errors import ModelError, one_line
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME, OUTPUT_NAME, ModelCard
-from convserve.runtime.session import one_line
 from convserve_export.from_torch.source import Normalise, TorchSource
 from convserve_export.graph_edits import Floats
 from convserve_export.probabilities import are_probabilities, as_probabilities

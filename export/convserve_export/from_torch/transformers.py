@@ -13,10 +13,9 @@ import torch
 import transformers
 from PIL import Image
 
-from convserve.errors import ModelError
+from convserve.errors import ModelError, one_line
 from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ResizeRule
-from convserve.runtime.session import one_line
 from convserve_export.from_torch.source import TorchSource
 from convserve_export.from_torch.timm import with_imagenet_ids
 from convserve_export.graph_edits import Floats

@@ -8,12 +8,12 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from convserve.errors import ModelError
+from convserve.cpus import cpu_budget
+from convserve.errors import ModelError, one_line
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME
-from convserve.runtime.cpus import cpu_budget
 from convserve.runtime.devices import Device
-from convserve.runtime.session import InferenceSession, one_line, open_session
+from convserve.runtime.session import InferenceSession, open_session
 
 T = TypeVar("T")
 R = TypeVar("R")

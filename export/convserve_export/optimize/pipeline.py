@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from convserve.cpus import cpu_budget
 from convserve.errors import ModelError
 from convserve.files import replacing
 from convserve.model.card import Accuracy, ModelCard, Optimization
 from convserve.model.file import save_model
 from convserve.report import layer_report
 from convserve.runtime.classifier import Classifier
-from convserve.runtime.cpus import cpu_budget
 from convserve.runtime.devices import Device
 from convserve.runtime.session import device_of, open_session
 from convserve.terminal import note

@@ -17,7 +17,7 @@ from benchmarks.serving.markdown import comparisons, rewrite, tables
 from benchmarks.serving.model_files import ModelFiles
 from benchmarks.serving.rows import ROWS
 from benchmarks.serving.runner import RowRunner
-from convserve.runtime.cpus import cpu_budget
+from convserve.cpus import cpu_budget
 
 ROOT = Path(__file__).parents[3]
 WORK = ROOT / ".work"

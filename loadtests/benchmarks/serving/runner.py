@@ -12,10 +12,10 @@ from benchmarks.serving.measures import closed_loop, highest_rate, top_answers
 from benchmarks.serving.model_files import ModelFiles
 from benchmarks.serving.rows import PEERS, PLAIN, ROWS, Row, sweep
 from benchmarks.serving.servers import Entrant, Running, running, wait_until_idle
+from convserve.cpus import cpu_budget
 from convserve.datasets import class_indices, class_samples, image_files
 from convserve.model.card import ModelCard
 from convserve.runtime.classifier import Classifier
-from convserve.runtime.cpus import cpu_budget
 from convserve.terminal import note
 
 MOST_IMAGES = 2000

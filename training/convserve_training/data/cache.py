@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from convserve.cpus import cpu_budget
 from convserve.datasets import Sample, class_indices
 from convserve.errors import DataError, ImageError
 from convserve.files import replacing, stamp_of
 from convserve.imaging.decode import Pixels
 from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ModelCard, ResizeRule
-from convserve.runtime.cpus import cpu_budget
 from convserve.terminal import note, progress
 
 CHUNK = 32  # images for each job: a small one decodes in less time than a job takes to hand over

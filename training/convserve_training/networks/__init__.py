@@ -7,9 +7,8 @@ import timm
 import torch
 from torch import nn
 
-from convserve.errors import ModelError
+from convserve.errors import ModelError, one_line
 from convserve.model.card import ResizeRule
-from convserve.runtime.session import one_line
 from convserve_export.from_torch.timm import published_config, timm_name
 from convserve_training.networks import layer_lists, whitened
 from convserve_training.networks.hog import HogFeatures
