@@ -1,6 +1,5 @@
 """A report's charts, as SVG for the HTML page. No free text of the user's or the server's goes into them."""
 
-import io
 import math
 from collections.abc import Sequence
 
@@ -9,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from convserve.html import Chart
 from convserve_loadtests.formatting import time_spent
 from convserve_loadtests.load_test import Report
 from convserve_loadtests.search import Search
@@ -19,8 +19,7 @@ BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#8
 _CURVES = {"p50": BLUE, "p99": ORANGE}
 
 
-def charts(report: Report) -> dict[str, str]:
-    """Title -> an `<svg>` element."""
+def charts(report: Report) -> list[Chart]:
     summary = report.summary
     with matplotlib.rc_context({"svg.fonttype": "none"}):  # text stays text, and the page small
         drawn = {
@@ -30,7 +29,7 @@ def charts(report: Report) -> dict[str, str]:
         }
         if summary.server:
             drawn["Parts of the mean latency"] = _parts(time_spent(summary.server, summary))
-        return {title: _svg(axes) for title, axes in drawn.items()}
+        return [_chart(axes, title) for title, axes in drawn.items()]
 
 
 def _trials(search: Search) -> Axes:
@@ -105,13 +104,11 @@ def _curve(runs: Sequence[Summary | TimeSlice], name: str) -> list[float]:
     return [run.latency_ms[name] if run.latency_ms else math.nan for run in runs]
 
 
-def _svg(axes: Axes) -> str:
+def _chart(axes: Axes, title: str) -> Chart:
     if axes.get_legend_handles_labels()[0]:
         axes.legend(
             loc="lower left", bbox_to_anchor=(0, 1), ncols=5, borderaxespad=0.2, columnspacing=1.2, frameon=False
         )
-    text = io.StringIO()
     figure = axes.get_figure(root=True)
     assert figure
-    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return "<svg" + text.getvalue().partition("<svg")[2]
+    return Chart.of(figure, title)

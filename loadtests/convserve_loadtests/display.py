@@ -11,10 +11,10 @@ def show(report: Report) -> None:
     out = console()
     out.print(headline(report), style="bold")
     out.print(printable(conditions(report)))
-    for title, header, rows in tables(report):
-        columns = (rich.table.Column(name, justify="right") for name in header[1:])
+    for title, figures in tables(report).items():
+        columns = (rich.table.Column(name, justify="right") for name in figures.headings[1:])
         table = rich.table.Table(title, *columns, box=None, pad_edge=False)
-        for row in rows:
+        for row in figures.rows:
             table.add_row(*map(printable, row))
         out.print()
         out.print(table)

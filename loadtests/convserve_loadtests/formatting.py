@@ -1,21 +1,12 @@
 """A report in words and tables, which the terminal and the HTML page both show."""
 
-from typing import NamedTuple
-
+from convserve.html import Table
 from convserve_loadtests.driver import Load
 from convserve_loadtests.load_test import Report
 from convserve_loadtests.search import Search
 from convserve_loadtests.server_time import ServerTime
 from convserve_loadtests.summary import PERCENTILES, Summary
 from convserve_loadtests.thresholds import latency_bound
-
-
-class Table(NamedTuple):
-    """The first column names a row, and the others hold figures."""
-
-    title: str
-    header: list[str]
-    rows: list[list[str]]
 
 
 def headline(report: Report) -> str:
@@ -53,24 +44,25 @@ def cautions(report: Report) -> list[str]:
     return found
 
 
-def tables(report: Report) -> list[Table]:
+def tables(report: Report) -> dict[str, Table]:
+    """By title."""
     summary = report.summary
-    found = [_trials(report.slo)] if report.slo else []
+    found = {"Trials": _trials(report.slo)} if report.slo else {}
     if report.thresholds:
         rows = [[each.threshold, "passed" if each.passed else "FAILED", each.measured] for each in report.thresholds]
-        found.append(Table("Thresholds", ["", "Result", "Measured"], rows))
-    found += [_outcomes(summary), _latencies(summary)]
+        found["Thresholds"] = Table(["", "Result", "Measured"], rows)
+    found |= {"Outcomes": _outcomes(summary), "Latency, ms": _latencies(summary)}
     if summary.faults:
-        found.append(Table("Failures", ["", "Requests"], [[kind, f"{n:,}"] for kind, n in summary.faults.items()]))
+        found["Failures"] = Table(["", "Requests"], [[kind, f"{n:,}"] for kind, n in summary.faults.items()])
     if summary.server:
-        found.append(_stages(summary.server, summary))
+        found["Where the time went, ms"] = _stages(summary.server, summary)
     if summary.drift:
         rows = [
             [name, f"{window.good_per_s:,.1f}", _ms(window.latency_ms, "p50"), _ms(window.latency_ms, "p99")]
             for name, window in summary.drift.items()
         ]
-        found.append(Table("Drift: first and last fifth", ["", "Good/s", "p50 ms", "p99 ms"], rows))
-    return [*found, _other(summary)]
+        found["Drift: first and last fifth"] = Table(["", "Good/s", "p50 ms", "p99 ms"], rows)
+    return found | {"Overall": _other(summary)}
 
 
 def time_spent(server: ServerTime, summary: Summary) -> dict[str, float]:
@@ -104,7 +96,7 @@ def _trials(search: Search) -> Table:
         ]
         for number, trial in enumerate(search.trials, 1)
     ]
-    return Table("Trials", ["", "Offered/s", "Seconds", "p50 ms", "p99 ms", "Not good", "Result"], rows)
+    return Table(["", "Offered/s", "Seconds", "p50 ms", "p99 ms", "Not good", "Result"], rows)
 
 
 def _outcomes(summary: Summary) -> Table:
@@ -112,7 +104,7 @@ def _outcomes(summary: Summary) -> Table:
     if summary.unsent:
         counts["unsent"] = summary.unsent
     rows = [[name, f"{count:,}", f"{count / max(1, summary.requests):.2%}"] for name, count in counts.items()]
-    return Table("Outcomes", ["", "Requests", "Share"], rows)
+    return Table(["", "Requests", "Share"], rows)
 
 
 def _latencies(summary: Summary) -> Table:
@@ -120,7 +112,7 @@ def _latencies(summary: Summary) -> Table:
     if summary.generator.send_lag_ms:
         spreads["send lag"] = summary.generator.send_lag_ms
     rows = [[name, *(_ms(spread, key) for key in PERCENTILES)] for name, spread in spreads.items()]
-    return Table("Latency, ms", ["", *PERCENTILES], rows)
+    return Table(["", *PERCENTILES], rows)
 
 
 def _stages(server: ServerTime, summary: Summary) -> Table:
@@ -129,7 +121,7 @@ def _stages(server: ServerTime, summary: Summary) -> Table:
         timing = server.stages.get(name)
         bounds = (timing.p50_under_ms, timing.p99_under_ms) if timing else (None, None)
         rows.append([name, f"{mean_ms:,.2f}", *(f"{bound:,g}" if bound else "-" for bound in bounds)])
-    return Table("Where the time went, ms", ["", "Mean", "p50 under", "p99 under"], rows)
+    return Table(["", "Mean", "p50 under", "p99 under"], rows)
 
 
 def _other(summary: Summary) -> Table:
@@ -141,4 +133,4 @@ def _other(summary: Summary) -> Table:
     if server and server.memory_growth_mb is not None:
         rows.append(["server's memory growth, MB", f"{server.memory_growth_mb:+,.1f}"])
     rows.append(["generator's use of one core", f"{summary.generator.cpu_share:.0%}"])
-    return Table("Overall", ["", "Value"], rows)
+    return Table(["", "Value"], rows)

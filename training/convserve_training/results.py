@@ -6,7 +6,8 @@ from pathlib import Path
 
 from convserve.evaluation import evaluate, record
 from convserve.evaluation.figures import line_chart
-from convserve.evaluation.html_report import paragraph, table, write_page
+from convserve.evaluation.html_report import write_page
+from convserve.html import Section, Table
 from convserve.runtime.classifier import Classifier
 from convserve.terminal import note, printable
 from convserve_export.from_torch.exporter import export
@@ -22,9 +23,9 @@ def publish(state: Checkpoint, splits: TrainingSplits, run: Path, distributed: D
     export(state.source(), scratch / MODEL)
     classifier = Classifier(scratch / MODEL, "cpu" if distributed.device.type == "cpu" else "auto")
     result = evaluate(classifier, splits.scored)
-    sections = {"Training": _training(state, splits)}
+    sections = [_training(state, splits)]
     if splits.findings:
-        sections["Look into the data"] = "".join(map(paragraph, splits.findings))
+        sections.append(Section("Look into the data", splits.findings))
     shifts = write_page(scratch / PAGE, classifier, splits.scored, result, splits.scored_name, sections)
     report = {
         "recipe": state.recipe.model_dump(),
@@ -44,12 +45,12 @@ def publish(state: Checkpoint, splits: TrainingSplits, run: Path, distributed: D
     note(f"Top-1 {result.top1:.2%} on {result.images:,} images of {splits.scored_name}")
 
 
-def _training(state: Checkpoint, splits: TrainingSplits) -> str:
+def _training(state: Checkpoint, splits: TrainingSplits) -> Section:
     recipe, history, kept = state.recipe, state.history, state.history[state.kept]
     facts = {
         "Network": recipe.arch + (", pretrained" if recipe.pretrained else ""),
         "Input": "{}x{}".format(*recipe.size),
-        "CachedImages": f"{len(splits.train):,} to train on, {len(splits.val):,} to validate on",
+        "Images": f"{len(splits.train):,} to train on, {len(splits.val):,} to validate on",
         "Kept": f"epoch {kept.number} of {state.epochs_done}" if kept.number else "the head fitted on features",
         "Validation top-1": f"{kept.val_top1:.1%}",
         "Temperature": f"{kept.temperature:.2f}",
@@ -61,5 +62,5 @@ def _training(state: Checkpoint, splits: TrainingSplits) -> str:
         "validation": [(epoch.number, epoch.val_loss) for epoch in history],
     }
     top1 = {"validation": [(epoch.number, epoch.val_top1) for epoch in history]}
-    charts = line_chart(losses, "epoch", "loss") + line_chart(top1, "epoch", "top-1", percent=True)
-    return table((), facts.items()) + (charts if len(history) > 1 else "")
+    charts = [line_chart(losses, "epoch", "loss"), line_chart(top1, "epoch", "top-1", percent=True)]
+    return Section("Training", [Table((), list(facts.items())), *(charts if len(history) > 1 else [])])
