@@ -47,15 +47,23 @@ tests:
   - name: failures and refusals count on every protocol; probes and clients' mistakes do not
     interval: 1m
     input_series:
-      - {series: 'convserve_requests_total{job="bad", route="/predict", status="200"}', values: 0+850x20}
-      - {series: 'convserve_requests_total{job="bad", route="/v2/models/{name}/infer", status="500"}', values: 0+50x20}
-      - {series: 'convserve_requests_total{job="bad", route="ModelInfer", status="503"}', values: 0+100x20}
-      - {series: 'convserve_requests_total{job="bad", route="/healthz", status="200"}', values: 0+9000x20}
-      - {series: 'convserve_requests_total{job="good", route="/predict", status="200"}', values: 0+900x20}
-      - {series: 'convserve_requests_total{job="good", route="/predict", status="415"}', values: 0+90x20}
-      - {series: 'convserve_requests_total{job="good", route="/predict", status="500"}', values: 0+5x20}
-      - {series: 'convserve_requests_total{job="good", route="/predict", status="503"}', values: 0+5x20}
-      - {series: 'convserve_requests_total{job="good", route="/readyz", status="503"}', values: 0+900x20}
+      - series: 'convserve_requests_total{job="bad", kind="prediction", route="/predict", status="200"}'
+        values: 0+850x20
+      - series: 'convserve_requests_total{job="bad", kind="prediction", route="/v2/models/{name}/infer", status="500"}'
+        values: 0+50x20
+      - series: 'convserve_requests_total{job="bad", kind="prediction", route="/inference.GRPCInferenceService/ModelInfer", status="503"}'
+        values: 0+100x20
+      - series: 'convserve_requests_total{job="bad", kind="probe", route="/inference.GRPCInferenceService/ServerLive", status="200"}'
+        values: 0+9000x20
+      - series: 'convserve_requests_total{job="good", kind="prediction", route="/predict", status="200"}'
+        values: 0+900x20
+      - series: 'convserve_requests_total{job="good", kind="prediction", route="/predict", status="415"}'
+        values: 0+90x20
+      - series: 'convserve_requests_total{job="good", kind="prediction", route="/predict", status="500"}'
+        values: 0+5x20
+      - series: 'convserve_requests_total{job="good", kind="prediction", route="/predict", status="503"}'
+        values: 0+5x20
+      - {series: 'convserve_requests_total{job="good", kind="probe", route="/readyz", status="503"}', values: 0+900x20}
     alert_rule_test:
       - {eval_time: 4m, alertname: ConvserveFailingRequests}
       - eval_time: 15m
@@ -70,18 +78,30 @@ tests:
           - exp_labels: {severity: critical, job: bad}
             exp_annotations: {summary: 10% of requests are refused with 503.}
 
-  - name: slow answers, and batches that rightly take long
+  - name: slow answers among quick probes, and batches that rightly take long
     interval: 1m
     input_series:
-      - {series: 'convserve_request_duration_seconds_bucket{job="bad", route="/predict", le="1.0"}', values: 0+90x20}
-      - {series: 'convserve_request_duration_seconds_bucket{job="bad", route="/predict", le="2.5"}', values: 0+100x20}
-      - {series: 'convserve_request_duration_seconds_bucket{job="bad", route="/predict", le="+Inf"}', values: 0+100x20}
-      - {series: 'convserve_request_duration_seconds_bucket{job="good", route="/predict", le="1.0"}', values: 0+9x20}
-      - {series: 'convserve_request_duration_seconds_bucket{job="good", route="/predict", le="2.5"}', values: 0+9x20}
-      - {series: 'convserve_request_duration_seconds_bucket{job="good", route="/predict", le="+Inf"}', values: 0+9x20}
-      - series: 'convserve_request_duration_seconds_bucket{job="good", route="/predict/batch", le="2.5"}'
+      - series: 'convserve_request_duration_seconds_bucket{job="bad", kind="prediction", route="/predict", le="1.0"}'
+        values: 0+90x20
+      - series: 'convserve_request_duration_seconds_bucket{job="bad", kind="prediction", route="/predict", le="2.5"}'
+        values: 0+100x20
+      - series: 'convserve_request_duration_seconds_bucket{job="bad", kind="prediction", route="/predict", le="+Inf"}'
+        values: 0+100x20
+      - series: 'convserve_request_duration_seconds_bucket{job="bad", kind="probe", route="ServerLive", le="1.0"}'
+        values: 0+9000x20
+      - series: 'convserve_request_duration_seconds_bucket{job="bad", kind="probe", route="ServerLive", le="2.5"}'
+        values: 0+9000x20
+      - series: 'convserve_request_duration_seconds_bucket{job="bad", kind="probe", route="ServerLive", le="+Inf"}'
+        values: 0+9000x20
+      - series: 'convserve_request_duration_seconds_bucket{job="good", kind="prediction", route="/predict", le="1.0"}'
         values: 0+9x20
-      - series: 'convserve_request_duration_seconds_bucket{job="good", route="/predict/batch", le="+Inf"}'
+      - series: 'convserve_request_duration_seconds_bucket{job="good", kind="prediction", route="/predict", le="2.5"}'
+        values: 0+9x20
+      - series: 'convserve_request_duration_seconds_bucket{job="good", kind="prediction", route="/predict", le="+Inf"}'
+        values: 0+9x20
+      - series: 'convserve_request_duration_seconds_bucket{job="good", kind="prediction", route="/predict/batch", le="2.5"}'
+        values: 0+9x20
+      - series: 'convserve_request_duration_seconds_bucket{job="good", kind="prediction", route="/predict/batch", le="+Inf"}'
         values: 0+9x20
     alert_rule_test:
       - eval_time: 15m

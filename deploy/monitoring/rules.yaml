@@ -5,12 +5,12 @@ groups:
     rules:
       - record: job_status:convserve_requests:rate5m
         expr: >-
-          sum by (namespace, job, status) (rate(convserve_requests_total{route=~".*(predict|infer|Infer).*"}[5m]))
+          sum by (namespace, job, status) (rate(convserve_requests_total{kind="prediction"}[5m]))
 
       - record: job:convserve_request_duration_seconds:p99_5m
         expr: >-
-          histogram_quantile(0.99, sum by (namespace, job, le) (
-          rate(convserve_request_duration_seconds_bucket{route=~".*(predict|infer|Infer).*", route!~".*/batch"}[5m])))
+          histogram_quantile(0.99, sum by (namespace, job, le) (rate(convserve_request_duration_seconds_bucket{
+          kind="prediction", route!="/predict/batch", route!="/models/{name}/predict/batch"}[5m])))
 
       - record: job:convserve_queue_wait_seconds:mean5m
         expr: >-

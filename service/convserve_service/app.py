@@ -1,7 +1,7 @@
 """The FastAPI application."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,20 +15,29 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp
 
 from convserve.errors import ConvserveError
-from convserve_service.api.auth import PROBES
-from convserve_service.api.explain import add_view_routes
-from convserve_service.api.middleware import Observe, RequireKey, TraceRequests
+from convserve_service.api.explain import add_explain_routes
+from convserve_service.api.middleware import Observe, RequireKey
 from convserve_service.api.responses import error_response
-from convserve_service.api.routes import add_model_routes, add_operations_routes, add_probes
+from convserve_service.api.routes import add_metrics_route, add_model_routes, add_page_routes, add_probes
 from convserve_service.errors import STATUSES, InternalError, RequestError
-from convserve_service.protocols.openapi import with_path_parameters
-from convserve_service.protocols.router import ROUTES, PredictionRoutes
-from convserve_service.protocols.v2.rest_routes import add_v2_routes
+from convserve_service.protocols.router import PredictionRoutes, add_prediction_routes
+from convserve_service.protocols.v2.rest_routes import add_v2_probes, add_v2_routes
 from convserve_service.service import Service
 from convserve_service.settings import Settings
+from convserve_service.telemetry.metrics import Kind
 
 PathName = str | os.PathLike[str]
 _HANDLED = (ConvserveError, HTTPException, RequestValidationError, Exception)
+_ROUTE_KINDS: dict[Callable[[FastAPI, Service, dict[str, Any]], None], Kind] = {
+    add_prediction_routes: "prediction",
+    add_model_routes: "other",
+    add_explain_routes: "explain",
+    add_page_routes: "other",
+    add_metrics_route: "scrape",
+    add_probes: "probe",
+    add_v2_probes: "probe",
+    add_v2_routes: "other",
+}
 
 
 def create_app(models: PathName | Iterable[PathName] = (), **options: Any) -> FastAPI:
@@ -66,33 +75,34 @@ def _routes(service: Service) -> FastAPI:
     )
     # RequireKey does the checking; this only tells the OpenAPI document.
     keyed: dict[str, Any] = {"dependencies": [Depends(HTTPBearer(auto_error=False))]} if settings.api_key else {}
-    for template, route in ROUTES.items():
-        described = with_path_parameters(template, route.description)
-        app.add_api_route(template, _described_only, methods=["POST"], **described, **keyed)
-    add_model_routes(app, service, keyed)
-    add_view_routes(app, service, keyed)
-    add_operations_routes(app, service, keyed)
-    add_probes(app, service)
-    add_v2_routes(app, service, keyed)
+    for added in app.routes:  # FastAPI's own
+        service.metrics.add_route(added.path, "other")  # type: ignore[attr-defined]
+    for add_routes, kind in _ROUTE_KINDS.items():
+        first = len(app.routes)
+        add_routes(app, service, {} if kind in _open_kinds(settings) else keyed)
+        for added in app.routes[first:]:
+            service.metrics.add_route(added.path, kind)  # type: ignore[attr-defined]
     _drop_422(app)
-    for added in app.routes:
-        service.metrics.add_route(added.path)  # type: ignore[attr-defined]
     return app
 
 
 def _middleware(service: Service) -> list[Middleware]:
     """Outermost first."""
     settings = service.settings
-    layers = [Middleware(TraceRequests, service.tracing)] if service.tracing else []
-    layers += [Middleware(Observe, service)]
+    layers = [Middleware(Observe, service.access_log)]
     if settings.cors_origins:
         origins = [origin.strip().rstrip("/") for origin in settings.cors_origins.split(",")]
         shown = ["Retry-After", "X-Request-ID"]
         layers += [Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=shown)]
     if settings.api_key:
-        open_paths = PROBES | {"/metrics"} if settings.public_metrics else PROBES
+        open_paths = {path for path, route in service.metrics.routes.items() if route.kind in _open_kinds(settings)}
         layers += [Middleware(RequireKey, settings.api_key, open_paths)]
     return [*layers, Middleware(PredictionRoutes, service)]
+
+
+def _open_kinds(settings: Settings) -> set[Kind]:
+    """The routes that need no key."""
+    return {"probe", "scrape"} if settings.public_metrics else {"probe"}
 
 
 def _drop_422(app: FastAPI) -> None:
@@ -109,10 +119,6 @@ def _drop_422(app: FastAPI) -> None:
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]
-
-
-async def _described_only() -> None:
-    raise AssertionError("PredictionRoutes answers these routes before the router sees them")
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

@@ -17,6 +17,7 @@ from convserve_service.scheduling.explain_slot import ExplainSlot
 from convserve_service.scheduling.memory_budget import MemoryBudget
 from convserve_service.scheduling.queue import Queue
 from convserve_service.settings import Settings, SettingsError
+from convserve_service.telemetry.access_log import AccessLog
 from convserve_service.telemetry.metrics import Metrics
 from convserve_service.telemetry.model_metrics import ModelMetrics
 from convserve_service.telemetry.shared_counters import SharedCounters
@@ -51,6 +52,7 @@ class Service:
         self.lanes = max(classifier.threads for classifier in classifiers)
 
         self.metrics = Metrics(self.counters, self.store)
+        self.access_log = AccessLog(self.metrics, self.tracing, settings.access_log)
         self.uploads = MemoryBudget(self.counters, settings.upload_budget_mb, "upload_budget_mb")
         decoding = MemoryBudget(self.counters, settings.decode_budget_mb, "decode_budget_mb")
         self.batcher = Batcher(settings, self.lanes, self.counters, decoding, self.tracing)

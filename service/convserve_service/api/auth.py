@@ -6,8 +6,6 @@ from pydantic import SecretStr
 
 from convserve_service.errors import RequestError
 
-PROBES = frozenset({"/healthz", "/readyz", "/v2/health/live", "/v2/health/ready", "/ping"})  # these need no key
-
 
 def check_key(authorization: bytes, key: SecretStr) -> None:
     scheme, _, given = authorization.partition(b" ")

@@ -22,7 +22,7 @@ InputSize = Annotated[
 Version = Annotated[str | None, Query(description="Default: the highest.")]
 
 
-def add_view_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
+def add_explain_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
     store, explain_slot = service.store, service.explain_slot
     options = {"tags": ["inside"], **options}
     with_upload = {

@@ -1,67 +1,55 @@
 """What every HTTP request passes through, as plain ASGI."""
 
 from collections.abc import Awaitable, Collection
-from time import perf_counter
-from typing import TYPE_CHECKING
 
 from pydantic import SecretStr
-from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from convserve_service.api.auth import PROBES, check_key
+from convserve.errors import ConvserveError
+from convserve_service.api.auth import check_key
 from convserve_service.api.responses import error_response
 from convserve_service.api.web_page import page_response
-from convserve_service.errors import CLIENT_GONE, HEADERS, InternalError, RequestError
-from convserve_service.protocols.router import ROUTE_KEY, route_path
-from convserve_service.service import Service
-from convserve_service.telemetry.access_log import record, request_id
+from convserve_service.errors import HEADERS, RequestError
+from convserve_service.telemetry.access_log import AccessLog, Observation
 from convserve_service.telemetry.metrics import OTHER
 
-if TYPE_CHECKING:
-    from convserve_service.telemetry.tracing import Tracing
+ROUTE_KEY = "convserve.route"  # where a route that FastAPI does not answer leaves its template in the scope
 
 
-class TraceRequests:
-    """Opens each request's span. Probes and scrapes get none, as they would drown the rest."""
-
-    def __init__(self, app: ASGIApp, tracing: "Tracing") -> None:
-        self._app, self._tracing = app, tracing
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or route_path(scope) in (*PROBES, "/metrics"):
-            return await self._app(scope, receive, send)
-        with self._tracing.request(Headers(scope=scope)):
-            await self._app(scope, receive, send)
+def route_path(scope: Scope) -> str:
+    """The request's path within this application, which may be mounted inside another."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
 
 
 class Observe:
     """Gives each request an id, records it, and turns a crash into a JSON 500."""
 
-    def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._service = app, service
+    def __init__(self, app: ASGIApp, log: AccessLog) -> None:
+        self._app, self._log = app, log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, status, crash = perf_counter(), CLIENT_GONE, None
-        identifier = request_id(dict(scope["headers"]).get(b"x-request-id"))
+        request = Observation(self._log, scope["method"], route_path(scope), dict(scope["headers"]))
+        answered = False
 
         def send_with_id(message: Message) -> Awaitable[None]:
-            nonlocal status
+            nonlocal answered
             if "status" in message:
-                status = message["status"]
-                message["headers"] = [*message.get("headers", ()), (b"x-request-id", identifier)]
+                request.status, answered = message["status"], True
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", request.id)]
             return send(message)
 
         try:
-            await self._app(scope, receive, send_with_id)
-        except Exception as error:
-            crash = error
-            if status == CLIENT_GONE:  # nothing has been sent yet
-                await error_response(InternalError())(scope, receive, send_with_id)
-        finally:
-            route = scope.get(ROUTE_KEY) or getattr(scope.get("route"), "path", OTHER)
-            record(self._service, identifier, scope["method"], route, status, perf_counter() - started, crash)
+            with request:
+                try:
+                    await self._app(scope, receive, send_with_id)
+                finally:
+                    request.route = scope.get(ROUTE_KEY) or getattr(scope.get("route"), "path", OTHER)
+        except ConvserveError as error:
+            if not answered:
+                await error_response(error)(scope, receive, send_with_id)
 
 
 class RequireKey:

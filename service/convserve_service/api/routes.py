@@ -31,7 +31,7 @@ def add_model_routes(app: FastAPI, service: Service, options: dict[str, Any]) ->
         return _describe(store, store.get(name, version))
 
 
-def add_operations_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
+def add_page_routes(app: FastAPI, _: Service, __: dict[str, Any]) -> None:
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
         return page_response()
@@ -42,8 +42,10 @@ def add_operations_routes(app: FastAPI, service: Service, options: dict[str, Any
             raise RequestError("not_found", f"the samples are: {', '.join(sorted(SAMPLES))}")
         return Response(SAMPLES[file].read_bytes(), media_type="image/jpeg")
 
+
+def add_metrics_route(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
     text = {200: {"content": {"text/plain": {"schema": {"type": "string"}}}}}
-    options = {"responses": text, **({} if service.settings.public_metrics else options)}
+    options = {"responses": text, **options}
 
     @app.get("/metrics", response_class=Response, tags=["operations"], **options)
     async def metrics() -> Response:
@@ -51,7 +53,7 @@ def add_operations_routes(app: FastAPI, service: Service, options: dict[str, Any
         return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-def add_probes(app: FastAPI, service: Service) -> None:
+def add_probes(app: FastAPI, service: Service, _: dict[str, Any]) -> None:
     @app.get("/healthz", responses=errors(503), tags=["operations"])
     async def liveness() -> Status:
         """Fails if only a restart will help."""

@@ -8,18 +8,18 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
+from fastapi import FastAPI
 from starlette.responses import Response
 from starlette.routing import compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from convserve.errors import ConvserveError
+from convserve_service.api.middleware import ROUTE_KEY, route_path
 from convserve_service.api.responses import error_response
 from convserve_service.errors import RequestError
 from convserve_service.protocols import native, openapi, torchserve
 from convserve_service.protocols.v2 import rest
 from convserve_service.service import Service
-
-ROUTE_KEY = "convserve.route"  # where a request's route template is left in its scope, for the metrics
 
 
 class Route(NamedTuple):
@@ -45,6 +45,16 @@ ROUTES = {
 _PATTERNS = {template: compile_path(template)[0] for template in ROUTES}
 
 
+def add_prediction_routes(app: FastAPI, _: Service, options: dict[str, Any]) -> None:
+    for template, route in ROUTES.items():
+        described = openapi.with_path_parameters(template, route.description)
+        app.add_api_route(template, _described_only, methods=["POST"], **described, **options)
+
+
+async def _described_only() -> None:
+    raise AssertionError("PredictionRoutes answers these routes before the router sees them")
+
+
 class PredictionRoutes:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app, self._service = app, service
@@ -65,12 +75,6 @@ class PredictionRoutes:
             )
             response.headers["Allow"] = ", ".join(route.methods)
         await response(scope, receive, send)
-
-
-def route_path(scope: Scope) -> str:
-    """The request's path within this application, which may be mounted inside another."""
-    path: str = scope["path"]
-    return path.removeprefix(scope.get("root_path", ""))
 
 
 @functools.lru_cache(maxsize=64)

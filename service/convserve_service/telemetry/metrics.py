@@ -1,8 +1,8 @@
 """Prometheus metrics, summed over the worker processes. Nothing that a client sends can add a series."""
 
 import os
-import re
 from collections.abc import Callable, Iterator
+from typing import Literal
 
 from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -16,12 +16,14 @@ from convserve_service.telemetry.shared_counters import SharedCounters
 
 OTHER = "other"  # the label for any path that is not a route, and any status that we do not send ourselves
 _STATUSES: tuple[int | str, ...] = (200, 307, *sorted(set(STATUSES.values())), OTHER)
-_CLASSIFIES = re.compile("predict|[iI]nfer")
+
+# What a route is for. Alerts, the dashboard and the page select requests by it, and a probe needs no key.
+Kind = Literal["prediction", "explain", "probe", "scrape", "other"]
 
 
 class RouteMetrics:
-    def __init__(self, counters: SharedCounters) -> None:
-        self._counters = counters
+    def __init__(self, counters: SharedCounters, kind: Kind) -> None:
+        self._counters, self.kind = counters, kind
         self.duration = Histogram(counters, SECONDS)
         self.status_slots = {status: counters.new_counters(1) for status in _STATUSES}
 
@@ -33,11 +35,11 @@ class RouteMetrics:
 class Metrics(Collector):
     def __init__(self, counters: SharedCounters, store: ModelStore) -> None:
         self._counters, self._store = counters, store
-        self.routes = {OTHER: RouteMetrics(counters)}
+        self.routes = {OTHER: RouteMetrics(counters, "other")}
         self._gauges: list[tuple[str, str, Callable[[], float]]] = []
 
-    def add_route(self, template: str) -> None:
-        self.routes[template] = RouteMetrics(self._counters)
+    def add_route(self, template: str, kind: Kind) -> None:
+        self.routes[template] = RouteMetrics(self._counters, kind)
 
     def add_gauge(self, name: str, description: str, read: Callable[[], float]) -> None:
         self._gauges.append((name, description, read))
@@ -53,18 +55,19 @@ class Metrics(Collector):
         yield from self._of_processes()
 
     def _of_routes(self) -> Iterator[Metric]:
-        requests = CounterMetricFamily("convserve_requests", "Requests answered.", labels=("route", "status"))
+        labels = ("route", "kind")
+        requests = CounterMetricFamily("convserve_requests", "Requests answered.", labels=(*labels, "status"))
         durations = HistogramMetricFamily(
-            "convserve_request_duration_seconds", "From a request's headers to its answer.", labels=("route",)
+            "convserve_request_duration_seconds", "From a request's headers to its answer.", labels=labels
         )
         for template, route in self.routes.items():
-            classifies = bool(_CLASSIFIES.search(template))
+            classifies = route.kind == "prediction"
             if classifies or route.duration.has_counts():
-                route.duration.add_to(durations, template)
+                route.duration.add_to(durations, template, route.kind)
             for status, slot in route.status_slots.items():
                 # The statuses worth an alert start at 0, or rate() would miss their first rise.
                 if (count := self._counters.total(slot)) or (classifies and status in (200, 500, 503)):
-                    requests.add_metric((template, str(status)), count)
+                    requests.add_metric((template, route.kind, str(status)), count)
         yield from (requests, durations)
 
     def _of_models(self) -> Iterator[Metric]:

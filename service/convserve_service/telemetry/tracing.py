@@ -26,11 +26,11 @@ class Tracing:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))  # it restarts itself after a fork
         self._tracer = self._provider.get_tracer("convserve")
 
-    def request(self, headers: Mapping[str, str]) -> contextlib.AbstractContextManager[Span]:
+    def request(self, headers: Mapping[bytes, bytes]) -> contextlib.AbstractContextManager[Span]:
         """A span that continues the caller's trace. `describe_request` completes it."""
         return self._tracer.start_as_current_span(
             "request",
-            propagate.extract(headers),
+            propagate.extract({name.decode("latin-1"): value.decode("latin-1") for name, value in headers.items()}),
             SpanKind.SERVER,
             record_exception=False,
             set_status_on_exception=False,

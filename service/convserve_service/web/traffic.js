@@ -9,7 +9,7 @@ async function readMetrics() {
   for (const [, name, labels = "", number] of text.matchAll(/^convserve_(\w+)(\{.*\})? (\S+)$/gm)) {
     const value = Number(number);
     if (name === "queue_depth") reading.waiting += value;
-    if (!/route="[^"]*(predict|infer|Infer)/.test(labels)) continue;
+    if (!labels.includes('kind="prediction"')) continue;
     if (name === "request_duration_seconds_count") reading.count += value;
     if (name === "request_duration_seconds_sum") reading.seconds += value;
     if (name === "requests_total" && !labels.includes('status="200"')) reading.failed += value;

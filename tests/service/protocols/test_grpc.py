@@ -3,13 +3,14 @@
 import os
 import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
 import pytest
 
-from convserve_service.protocols.v2.grpc_schema import MESSAGES
+from convserve_service.protocols.v2.grpc_schema import DESCRIPTOR_SET, REQUESTS, RESPONSES
 from kit import colour_probabilities, convserve, plain, serving, wait_for
 
 KEY = [("authorization", "Bearer secret")]
@@ -18,7 +19,7 @@ INFER = "/inference.GRPCInferenceService/ModelInfer"
 
 def request(*files, model="colours"):
     tensor = {"name": "image", "datatype": "BYTES", "shape": [len(files)], "contents": {"bytes_contents": files}}
-    return MESSAGES["InferRequest"](model_name=model, inputs=[tensor]).SerializeToString()
+    return REQUESTS["ModelInfer"](model_name=model, inputs=[tensor]).SerializeToString()
 
 
 def outcome(channel, data, metadata=KEY, method=INFER):
@@ -35,7 +36,7 @@ def test_the_key_limits_and_metrics_are_those_of_http(colours):
         serving(colours, *options, env=os.environ | {"CONVSERVE_API_KEY": "secret"}) as server,
         grpc.insecure_channel(server.grpc_address) as channel,
     ):
-        answer = MESSAGES["InferResponse"].FromString(channel.unary_unary(INFER)(request(plain("red")), metadata=KEY))
+        answer = RESPONSES["ModelInfer"].FromString(channel.unary_unary(INFER)(request(plain("red")), metadata=KEY))
         assert np.frombuffer(answer.raw_output_contents[0], "<f4") == pytest.approx(colour_probabilities("red"), 1e-4)
         assert outcome(channel, request(plain("red")), []) == "UNAUTHENTICATED"
         assert outcome(channel, b"", [], INFER.replace("ModelInfer", "RepositoryIndex")) == "UNAUTHENTICATED"
@@ -50,6 +51,27 @@ def test_the_key_limits_and_metrics_are_those_of_http(colours):
         assert counts == [1, 2, 1, 1, 1, 1]
         assert outcome(channel, request(bytes(2_000_000))) == "RESOURCE_EXHAUSTED"
         assert server.metric("convserve_upload_bytes") == 0
+
+
+def test_the_descriptor_set_is_the_proto_file_compiled(tmp_path):
+    protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"--descriptor_set_out={tmp_path / 'set'}"]
+    subprocess.run([*protoc, "inference.proto"], cwd=DESCRIPTOR_SET.parent, check=True)
+    assert (tmp_path / "set").read_bytes() == DESCRIPTOR_SET.read_bytes()
+
+
+def test_only_what_classifies_counts_as_a_prediction_in_either_protocol(colours):
+    with serving(colours, "--grpc-port", 0) as server, grpc.insecure_channel(server.grpc_address) as channel:
+        for call in ("ServerLive", "ServerReady", "ServerMetadata"):
+            assert outcome(channel, b"", method=INFER.replace("ModelInfer", call)) == "OK"
+        assert outcome(channel, request(plain("red"))) == "OK"
+        list(channel.stream_stream(INFER.replace("ModelInfer", "ModelStreamInfer"))(iter([request(plain("red"))])))
+        for path in ("/predict", "/predict/batch", "/predictions/colours", "/models/colours/explain"):
+            assert server.post(path, plain("red")).status == 200
+        for path in ("/healthz", "/ping", "/v2/health/ready", "/models", "/inference"):
+            server.get(path)
+        for name in ("convserve_requests_total", "convserve_request_duration_seconds_count"):
+            kinds = {kind: server.metric(name, kind=kind) for kind in ("prediction", "probe", "explain", "other")}
+            assert kinds == {"prediction": 5, "probe": 5, "explain": 1, "other": 3}
 
 
 def test_overload_is_not_retried_and_cancelled_work_is_dropped(slow):

@@ -8,19 +8,17 @@ from convserve_service.errors import RequestError
 from convserve_service.protocols.v2 import messages
 from convserve_service.scheduling.admission import make_room
 from convserve_service.service import Service
+from convserve_service.telemetry.metrics import Kind
 
 
 class Call(NamedTuple):
-    request: str  # names in `grpc_schema.py`
-    response: str
     answer: Callable[[Service, Any], Awaitable[messages.Message]]
-    is_probe: bool = False
+    kind: Kind = "other"
 
 
 async def _infer(service: Service, request: Any) -> messages.Message:
     model = service.store.get(request.model_name, request.model_version)
-    wishes = {pair.key: pair.value for output in request.outputs[:1] for pair in output.parameters}
-    asked = wishes.get("classification")
+    asked = request.outputs[0].parameters.get("classification") if request.outputs else None
     classes = 0 if asked is None else asked.int64_param or asked.uint64_param
     messages.check_request(len(request.inputs), [output.name for output in request.outputs], classes)
     (given,) = request.inputs
@@ -82,14 +80,15 @@ def _passes(check: Callable[[], object]) -> bool:
 
 
 CALLS = {
-    "ServerLive": Call("Empty", "Live", _server_live, is_probe=True),
-    "ServerReady": Call("Empty", "Ready", _server_ready, is_probe=True),
-    "ServerMetadata": Call("Empty", "ServerMetadata", _server_metadata),
-    "ModelReady": Call("ModelRequest", "Ready", _model_ready),
-    "ModelMetadata": Call("ModelRequest", "ModelMetadata", _model_metadata),
-    "ModelConfig": Call("ModelRequest", "ConfigResponse", _model_config),
-    "ModelInfer": Call("InferRequest", "InferResponse", _infer),
-    "RepositoryIndex": Call("IndexRequest", "IndexResponse", _repository_index),
-    "RepositoryModelLoad": Call("Empty", "Empty", _model_control),
-    "RepositoryModelUnload": Call("Empty", "Empty", _model_control),
+    "ServerLive": Call(_server_live, "probe"),
+    "ServerReady": Call(_server_ready, "probe"),
+    "ServerMetadata": Call(_server_metadata),
+    "ModelReady": Call(_model_ready),
+    "ModelMetadata": Call(_model_metadata),
+    "ModelConfig": Call(_model_config),
+    "ModelInfer": Call(_infer, "prediction"),
+    "ModelStreamInfer": Call(_infer, "prediction"),
+    "RepositoryIndex": Call(_repository_index),
+    "RepositoryModelLoad": Call(_model_control),
+    "RepositoryModelUnload": Call(_model_control),
 }

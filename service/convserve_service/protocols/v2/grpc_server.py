@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
-from collections.abc import AsyncIterator, Iterator
-from time import perf_counter
+from collections.abc import AsyncIterator
 from typing import Any
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its own log lines are not JSON, and its errors reach us anyway
@@ -15,15 +14,14 @@ from google.protobuf.message import DecodeError
 
 from convserve.errors import ConvserveError
 from convserve_service.api.auth import check_key
-from convserve_service.errors import CLIENT_GONE, InternalError, RequestError, status_of
+from convserve_service.errors import RequestError, status_of
 from convserve_service.protocols.v2 import messages
-from convserve_service.protocols.v2.grpc_calls import CALLS, Call
-from convserve_service.protocols.v2.grpc_schema import MESSAGES
+from convserve_service.protocols.v2.grpc_calls import CALLS
+from convserve_service.protocols.v2.grpc_schema import REQUESTS, RESPONSES, SERVICE
 from convserve_service.service import Service
 from convserve_service.settings import SettingsError
-from convserve_service.telemetry.access_log import record, request_id
+from convserve_service.telemetry.access_log import Observation
 
-SERVICE = "inference.GRPCInferenceService"
 STREAM = "ModelStreamInfer"
 TURN_TO_SEND_S = 1.0
 _CODES = {
@@ -48,8 +46,8 @@ class GrpcServer:
             name: grpc.stream_unary_rpc_method_handler(functools.partial(self._unary, name)) for name in CALLS
         }
         handlers[STREAM] = grpc.stream_stream_rpc_method_handler(self._stream)
-        for name in handlers:
-            service.metrics.add_route(f"/{SERVICE}/{name}")
+        for name, call in CALLS.items():
+            service.metrics.add_route(f"/{SERVICE}/{name}", call.kind)
         options = {
             "grpc.max_receive_message_length": min(int(settings.max_body_mb * 1e6), 2**31 - 1),
             "grpc.so_reuseport": 0,  # or a second server on this port would silently take half of the calls
@@ -77,11 +75,12 @@ class GrpcServer:
     async def _unary(self, name: str, _: object, context: Context) -> bytes:
         call = CALLS[name]
         try:
-            with self._observed(name, context):
-                if not call.is_probe:
+            with self._observe(name, context) as observed:
+                if call.kind != "probe":
                     self._check_key(context)
-                request = _parse(call, await self._read(context, take_turns=name == "ModelInfer"))
-                answer: bytes = MESSAGES[call.response](**await call.answer(self._service, request)).SerializeToString()
+                request = _parse(name, await self._read(context, take_turns=call.kind == "prediction"))
+                answer: bytes = RESPONSES[name](**await call.answer(self._service, request)).SerializeToString()
+                observed.status = 200
                 return answer
         except ConvserveError as error:
             refusal = _refusal(error)
@@ -93,16 +92,16 @@ class GrpcServer:
             self._check_key(context)
         except ConvserveError as error:
             await context.abort(*_refusal(error))
-        call = CALLS["ModelInfer"]
         async for data in stream:
             request = None
             try:
-                with self._observed(STREAM, context):
-                    request = _parse(call, data)
-                    answer: messages.Message = {"infer_response": await call.answer(self._service, request)}
+                with self._observe(STREAM, context) as observed:
+                    request = _parse(STREAM, data)
+                    answer: messages.Message = {"infer_response": await CALLS[STREAM].answer(self._service, request)}
+                    observed.status = 200
             except ConvserveError as error:
                 answer = {"error_message": str(error), "infer_response": {"id": request.id if request else ""}}
-            yield MESSAGES["StreamResponse"](**answer).SerializeToString()
+            yield RESPONSES[STREAM](**answer).SerializeToString()
 
     async def _read(self, context: Context, take_turns: bool) -> bytes:
         timeout_s = self._service.settings.body_timeout_s
@@ -124,38 +123,22 @@ class GrpcServer:
 
     def _check_key(self, context: Context) -> None:
         if key := self._service.settings.api_key:
-            check_key(_metadata(context).get("authorization", "").encode(), key)
+            check_key(_metadata(context).get(b"authorization", b""), key)
 
-    @contextlib.contextmanager
-    def _observed(self, name: str, context: Context) -> Iterator[None]:
-        """As the HTTP middleware does, under the HTTP status that the outcome would have had."""
-        service, route, metadata = self._service, f"/{SERVICE}/{name}", _metadata(context)
-        started, status, crash = perf_counter(), CLIENT_GONE, None
-        with service.tracing.request(metadata) if service.tracing else contextlib.nullcontext():
-            try:
-                yield
-                status = 200
-            except ConvserveError as error:
-                status = status_of(error)
-                raise error.with_traceback(None) from None  # the traceback would keep the message alive
-            except Exception as error:
-                status, crash = 500, error
-                raise InternalError from None
-            finally:
-                identifier = request_id(metadata.get("x-request-id", "").encode())
-                record(service, identifier, "POST", route, status, perf_counter() - started, crash)
+    def _observe(self, name: str, context: Context) -> Observation:
+        return Observation(self._service.access_log, "POST", f"/{SERVICE}/{name}", _metadata(context))
 
 
-def _parse(call: Call, data: bytes) -> Any:
+def _parse(name: str, data: bytes) -> Any:
     try:
-        return MESSAGES[call.request].FromString(data)
+        return REQUESTS[name].FromString(data)
     except DecodeError:
         raise messages.bad("the message does not follow the Open Inference Protocol's schema") from None
 
 
-def _metadata(context: Context) -> dict[str, str]:
+def _metadata(context: Context) -> dict[bytes, bytes]:
     pairs: Any = context.invocation_metadata() or ()
-    return {key: value for key, value in pairs if isinstance(value, str)}
+    return {key.encode(): value.encode() for key, value in pairs if isinstance(value, str)}
 
 
 def _refusal(error: ConvserveError) -> tuple[grpc.StatusCode, str]:

@@ -14,9 +14,8 @@ from convserve_service.scheduling.memory_budget import Lease
 from convserve_service.service import Service
 
 
-def add_v2_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
+def add_v2_probes(app: FastAPI, service: Service, _: dict[str, Any]) -> None:
     probe: dict[str, Any] = {"tags": ["kserve"], "responses": errors(503)}
-    options = {"tags": ["kserve"], **options}
 
     @app.get("/v2/health/live", **probe)
     async def v2_liveness() -> messages.Message:
@@ -27,6 +26,10 @@ def add_v2_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> No
     async def v2_readiness() -> messages.Message:
         service.check_ready()
         return {"ready": True}
+
+
+def add_v2_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
+    options = {"tags": ["kserve"], **options}
 
     @app.get("/v2", **options)
     async def server_metadata() -> messages.Message:
