@@ -18,7 +18,8 @@ from convserve_loadtests.server_time import Reading, read_metrics, server_time
 from convserve_loadtests.settings import DEFAULT_RATE, LoadSettings
 from convserve_loadtests.summary import Summary, summarise
 from convserve_loadtests.target import Target, connect
-from convserve_loadtests.thresholds import LatencyBound, Verdict
+from convserve_loadtests.thresholds import LatencyBound
+from convserve_loadtests.verdicts import Verdict, judge
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ async def load_test(settings: LoadSettings, interrupt: threading.Event) -> Repor
         else:
             rate = None if settings.concurrency else settings.rate or DEFAULT_RATE
             requests, summary = await runner.run(Load(settings.duration_s, rate, settings.concurrency, settings.shape))
-    verdicts = [bound.judge(requests, summary) for bound in settings.thresholds]
+    verdicts = [judge(bound, requests, summary) for bound in settings.thresholds]
     found = search is None or search.rate is not None
     return Report(
         url=target.name,
@@ -116,7 +117,7 @@ class _Runner:
             # This waits behind whatever an overloaded trial has left in the server's queue.
             await self.target.post(self.payloads[0], settings.timeout_s)
             requests, summary = await self.run(Load(settings.duration_s, rate), bounds)
-            verdicts = [bound.judge(requests, summary) for bound in bounds]
+            verdicts = [judge(bound, requests, summary) for bound in bounds]
             passed = all(verdict.passed for verdict in verdicts) and not self.interrupt.is_set()
             if passed or search.rate is None:
                 shown = requests, summary

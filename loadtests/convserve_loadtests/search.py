@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from convserve_loadtests.driver import Driver
 from convserve_loadtests.summary import Summary
-from convserve_loadtests.thresholds import LatencyBound, Verdict
+from convserve_loadtests.thresholds import LatencyBound
+from convserve_loadtests.verdicts import Verdict
 
 RESOLUTION = 0.05
 FEWEST_REQUESTS = 5  # in a trial; this sets the lowest rate that is tried

@@ -1,25 +1,13 @@
-"""Bounds on a run, such as `p99=200ms`: reading them, and judging a run by them."""
+"""Bounds on a run, such as `p99=200ms`, and how they are written."""
 
 import math
 import re
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TYPE_CHECKING
 
 from convserve.errors import ConvserveError
 
-if TYPE_CHECKING:
-    from convserve_loadtests.request_log import Requests
-    from convserve_loadtests.summary import Summary
-
 _NUMBER = r"(\d+(?:\.\d+)?)"
-
-
-@dataclass(frozen=True)
-class Verdict:
-    threshold: str
-    passed: bool
-    measured: str
 
 
 @dataclass(frozen=True)
@@ -33,11 +21,6 @@ class LatencyBound:
     def allowed_misses(self, requests: int) -> int:
         return math.floor(requests * (1 - self.share))
 
-    def judge(self, requests: "Requests", summary: "Summary") -> Verdict:
-        misses, allowed = requests.misses(self.seconds), self.allowed_misses(len(requests))
-        measured = f"{misses:,} of {len(requests):,} requests late or failed; {allowed:,} allowed"
-        return Verdict(self.text, summary.good > 0 and misses <= allowed, measured)
-
 
 @dataclass(frozen=True)
 class FigureBound:
@@ -46,17 +29,6 @@ class FigureBound:
     text: str
     name: str
     limit: float
-
-    def judge(self, requests: "Requests", summary: "Summary") -> Verdict:
-        if self.name == "good_per_s":
-            return Verdict(self.text, summary.good_per_s >= self.limit, f"{summary.good_per_s:,.1f} a second")
-        if self.name == "top1":
-            if summary.top1 is None:
-                return Verdict(self.text, False, "no answer to score")
-            return Verdict(self.text, summary.top1 >= self.limit, f"{summary.top1:.2%}")
-        count = requests.failed() if self.name == "failed" else getattr(summary, self.name)
-        passed = summary.requests > 0 and count / summary.requests <= self.limit
-        return Verdict(self.text, passed, f"{count:,} of {summary.requests:,} requests")
 
 
 def latency_bound(text: str) -> LatencyBound:
