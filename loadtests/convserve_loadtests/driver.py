@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,16 @@ TIMER_STEP_S = 0.001  # uvloop rounds a shorter sleep down to none, and the wait
 # cost of those would grow the next backlog. In bursts it reuses connections, and the generator catches up.
 BURST = 16
 NOTICEABLE_S = 0.005  # a delay of the generator's own that timers and one turn of the loop do not explain
+
+
+class Clock(NamedTuple):
+    """In seconds. The event loop's own clock will not do, as uvloop's counts whole milliseconds."""
+
+    wall: Callable[[], float]
+    cpu: Callable[[], float]  # of this thread
+
+
+SYSTEM_CLOCK = Clock(time.perf_counter, time.thread_time)
 
 
 @dataclass(frozen=True)
@@ -55,8 +66,10 @@ class Driver:
         truth: Sequence[int | None],
         load: Load,
         settings: LoadSettings,
+        clock: Clock,
     ) -> None:
         self._target, self._payloads, self._truth, self._settings = target, payloads, truth, settings
+        self._clock = clock
         self.load = load
         self.plan = arrivals(load.rate, load.duration_s, load.shape, settings.seed) if load.rate else np.empty(0)
         self.log = RequestLog()
@@ -70,11 +83,11 @@ class Driver:
         self._slots = asyncio.Semaphore(settings.max_connections)
 
     def now(self) -> float:
-        return time.perf_counter() - self._start
+        return self._clock.wall() - self._start
 
     async def run(self, should_stop: Callable[[], bool]) -> None:
         """Send the load, asking `should_stop` at every tick. Returns once each request that was begun has ended."""
-        self._start, cpu_start = time.perf_counter(), time.thread_time()
+        self._start, cpu_start = self._clock.wall(), self._clock.cpu()
         async with asyncio.TaskGroup() as tasks:
             planner = tasks.create_task(self._open_loop(tasks))
             for user in range(self.load.concurrency or 0):
@@ -87,7 +100,7 @@ class Driver:
                     self.sending_s = min(self.sending_s, self.now())
                     planner.cancel()
                     break
-            self.cpu_share = (time.thread_time() - cpu_start) / self.now()
+            self.cpu_share = (self._clock.cpu() - cpu_start) / self.now()
 
     async def _open_loop(self, tasks: asyncio.TaskGroup) -> None:
         for number, planned in enumerate(map(float, self.plan)):

@@ -22,7 +22,7 @@ def conditions(report: Report) -> str:
     model = f" (model {report.model})" if report.model else ""
     return (
         f"{report.url}{model}. {_load(report.summary.load)} for {report.summary.duration_s:,.1f} s, "
-        f"with {report.pictures:,} images from {report.images}, sent as {report.protocol}."
+        f"with {report.image_count:,} images from {report.images}, sent as {report.protocol}."
     )
 
 

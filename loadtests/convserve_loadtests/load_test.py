@@ -9,7 +9,7 @@ import orjson
 
 from convserve.errors import DataError
 from convserve.terminal import note, printable
-from convserve_loadtests.driver import Driver, Load
+from convserve_loadtests.driver import SYSTEM_CLOCK, Clock, Driver, Load
 from convserve_loadtests.payloads import Classes, Payload, load_payloads, right_answers
 from convserve_loadtests.progress import live_progress
 from convserve_loadtests.request_log import Requests
@@ -28,7 +28,7 @@ class Report:
     protocol: str
     model: str | None
     images: str
-    pictures: int  # how many images were sent in turn
+    image_count: int  # how many were sent in turn
     passed: bool
     interrupted: bool
     thresholds: list[Verdict]
@@ -41,12 +41,12 @@ class Report:
         return orjson.dumps(fields.pop("summary") | fields).decode()
 
 
-async def load_test(settings: LoadSettings, interrupt: threading.Event) -> Report:
+async def load_test(settings: LoadSettings, interrupt: threading.Event, clock: Clock = SYSTEM_CLOCK) -> Report:
     """Setting `interrupt` ends the test early, with a report of what has been measured."""
     payloads = load_payloads(settings)
     async with connect(settings) as target:
         await target.try_out(payloads)
-        runner = _Runner(settings, target, payloads, _truth(settings, target, payloads), interrupt)
+        runner = _Runner(settings, target, payloads, _truth(settings, target, payloads), interrupt, clock)
         search = None
         if settings.slo:
             search, requests, summary = await runner.search()
@@ -60,7 +60,7 @@ async def load_test(settings: LoadSettings, interrupt: threading.Event) -> Repor
         protocol=settings.protocol,
         model=target.model.name if target.model else None,
         images=printable(settings.images),
-        pictures=len(payloads),
+        image_count=len(payloads),
         passed=found and all(verdict.passed for verdict in verdicts) and not interrupt.is_set(),
         interrupted=interrupt.is_set(),
         thresholds=verdicts,
@@ -91,10 +91,11 @@ class _Runner:
     payloads: Sequence[Payload]
     truth: Sequence[int | None]
     interrupt: threading.Event
+    clock: Clock
 
     async def run(self, load: Load, bounds: Sequence[LatencyBound] = ()) -> tuple[Requests, Summary]:
         """One run, which ends early once it can no longer meet one of `bounds`."""
-        driver = Driver(self.target, self.payloads, self.truth, load, self.settings)
+        driver = Driver(self.target, self.payloads, self.truth, load, self.settings, self.clock)
         counters = [MissCounter(bound, driver) for bound in bounds]
         before = await self._metrics()
         with live_progress(driver) as show:

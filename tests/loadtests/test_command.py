@@ -34,9 +34,9 @@ def server(colours):
         yield server
 
 
-def test_json_and_page_from_a_real_server(server, pictures, tmp_path):
+def test_json_and_page_from_a_real_server(server, images, tmp_path):
     options = ["--rate", 60, "--duration", 1, "--require", "top1=100%", "--json", "--html", tmp_path / "load.html"]
-    report = json.loads(convserve("load", server.url, "--images", pictures, *options).stdout)
+    report = json.loads(convserve("load", server.url, "--images", images, *options).stdout)
     assert (report["requests"], report["good"], report["top1"], report["passed"]) == (60, 60, 1, True)
     assert 0 < report["good_per_s"] <= report["offered_per_s"] == 60
     assert list(report["latency_ms"]) == ["mean", "p50", "p90", "p95", "p99", "p99.9", "max"]
@@ -51,35 +51,35 @@ def test_json_and_page_from_a_real_server(server, pictures, tmp_path):
 
 
 @pytest.mark.parametrize("protocol", ["multipart", "json"])
-def test_a_real_server_understands_the_other_encodings(server, load, protocol):
-    summary = load(server.url, protocol=protocol, rate=60).summary
+def test_a_real_server_understands_the_other_encodings(server, load_in_real_time, protocol):
+    summary = load_in_real_time(server.url, protocol=protocol, rate=60).summary
     assert (summary.good, summary.top1) == (12, 1)
 
 
-def test_a_broken_threshold_sets_the_exit_code(stub, pictures):
+def test_a_broken_threshold_sets_the_exit_code(live_stub, images):
     options = ["--duration", 0.2, "--require", "good_per_s=1000", "--require", "failed=0%"]
-    lines = convserve("load", stub.url, "--images", pictures, *options, status=3).stdout.splitlines()
+    lines = convserve("load", live_stub.url, "--images", images, *options, status=3).stdout.splitlines()
     rows = [line.split()[:2] for line in lines]
     assert ["good_per_s=1000", "FAILED"] in rows
     assert ["failed=0%", "passed"] in rows
     assert ["good", "4"] in rows  # an open loop at 20 a second is the default
 
 
-def test_a_search_that_finds_no_rate_still_prints_its_json(stub, pictures):
+def test_a_search_that_finds_no_rate_still_prints_its_json(live_stub, images):
     options = ["--slo", "p99=0.001ms", "--rate", 50, "--duration", 0.2, "--trials", 2, "--json"]
-    search = json.loads(convserve("load", stub.url, "--images", pictures, *options, status=3).stdout)["slo"]
+    search = json.loads(convserve("load", live_stub.url, "--images", images, *options, status=3).stdout)["slo"]
     assert (search["rate"], [trial["rate"] for trial in search["trials"]]) == (None, [50, 40])
 
 
-def test_ctrl_c_reports_what_ran(stub, pictures):
+def test_ctrl_c_reports_what_ran(live_stub, images):
     under_way = threading.Event()
 
     async def watch(number):
         if number == 5:
             under_way.set()
 
-    stub.answer = watch
-    line = [sys.executable, "-m", "convserve", "load", stub.url, "--images", pictures, "--duration", "60", "--json"]
+    live_stub.answer = watch
+    line = [sys.executable, "-m", "convserve", "load", live_stub.url, "--images", images, "--duration", "60", "--json"]
     with subprocess.Popen(line, stdout=subprocess.PIPE) as process:
         assert under_way.wait(60)
         process.send_signal(signal.SIGINT)
@@ -116,12 +116,12 @@ def test_the_page_stands_alone_and_keeps_text_as_text_even_with_no_good_answer(s
     name = "<script>alert(1)</script> $x^$ &amp;"
     stub.answer = refuse
     stub.pages["/models"] = lambda: web.json_response({"default": name, "models": [{"name": name, "labels": ["a"]}]})
-    picture = tmp_path / "<img src=x>.png"
-    picture.write_bytes(b"image")
-    write_page(load(stub.url, images=picture, rate=50, **options), tmp_path / "load.html")
+    image = tmp_path / "<img src=x>.png"
+    image.write_bytes(b"image")
+    write_page(load(stub.url, images=image, rate=50, **options), tmp_path / "load.html")
     page = Page(tmp_path / "load.html")
     assert name in page.text
-    assert picture.name in page.text
+    assert image.name in page.text
     assert page.tags.count("svg") == 3
     assert not {"script", "img", "link"} & set(page.tags)
     assert all(link.startswith("#") for link in page.links)

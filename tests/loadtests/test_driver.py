@@ -1,11 +1,15 @@
 import asyncio
-import time
 
 import numpy as np
 import pytest
 from aiohttp import web
 
-from convserve_loadtests.driver import Driver, arrivals
+from convserve_loadtests.driver import TIMER_STEP_S, Driver, arrivals
+
+
+def ms(seconds):
+    """An open loop may send one step of its timer late."""
+    return pytest.approx(seconds * 1000, abs=TIMER_STEP_S * 1001)
 
 
 def test_arrivals_are_poisson_at_the_exact_rate():
@@ -43,9 +47,10 @@ def test_a_stall_of_one_second_raises_p99_to_about_one_second(stub, load, max_co
     stub.answer = stall_once
     summary = load(stub.url, rate=100, duration_s=2, max_connections=max_connections).summary
     assert summary.good == summary.requests == 200
-    # Half of the requests are planned during the stall, and wait for what is left of it.
-    assert 900 < summary.latency_ms["p99"] < 2000
-    assert 650 < summary.latency_ms["p90"] < summary.latency_ms["p99"]
+    # The requests that are planned during the stall wait for what is left of it.
+    planned = arrivals(100, 2, "steady", seed=0)[19:]
+    waits = planned[0] + 1 - planned
+    assert [summary.latency_ms[name] for name in ("max", "p99", "p90")] == [ms(1), ms(waits[2]), ms(waits[20])]
 
 
 def test_an_open_loop_sends_without_waiting_for_answers(stub, load):
@@ -74,9 +79,9 @@ def test_a_closed_loop_keeps_exactly_its_number_in_flight(stub, load):
     stub.answer = count
     summary = load(stub.url, concurrency=3, duration_s=0.5).summary
     assert max(seen) == 3
-    assert summary.good == len(stub.posts) - 1
-    assert summary.latency_ms["p50"] >= 199
-    assert summary.good_per_s == (summary.good - 3) / 0.5  # the last three came in after the end
+    assert summary.good == len(stub.posts) - 1 == 9
+    assert summary.latency_ms == pytest.approx(dict.fromkeys(summary.latency_ms, 200))
+    assert summary.good_per_s == 6 / 0.5  # the last three came in after the end
 
 
 def test_a_closed_spike_has_a_fifth_of_its_connections_before_the_spike(stub, load):
@@ -84,7 +89,6 @@ def test_a_closed_spike_has_a_fifth_of_its_connections_before_the_spike(stub, lo
         await asyncio.sleep(60 if number else 0)
 
     stub.answer = hang
-    # The time-out is well past the end, as a timer may fire early, and its connection would then send again.
     timeline = load(stub.url, concurrency=10, shape="spike", duration_s=2, timeout_s=2.5).summary.timeline
     assert [window.offered_per_s * 0.4 for window in timeline] == pytest.approx([2, 0, 8, 0, 0])
 
@@ -106,7 +110,7 @@ def test_refusals_timeouts_and_errors_are_counted_apart(stub, load):
         **{"HTTP 503": 2, "HTTP 429": 1, "HTTP 500": 1, "HTTP 302": 1},
         **{"no answer within --timeout": 1, "no prediction in the answer": 1},
     }
-    assert summary.latency_ms["max"] > 1490  # the time-out is among the latencies
+    assert summary.latency_ms["max"] == pytest.approx(1500)  # the time-out is among the latencies
     assert len(stub.posts) == 21  # nothing is sent twice, and no redirect is followed
 
 
@@ -117,7 +121,7 @@ def test_quick_refusals_do_not_improve_latency(stub, load):
     stub.answer = refuse_most
     summary = load(stub.url, rate=100).summary
     assert (summary.good, summary.refused) == (2, 18)
-    assert summary.latency_ms["p50"] >= 199
+    assert summary.latency_ms["p50"] == ms(0.2)
 
 
 def test_a_dropped_connection_is_an_error(stub, load):
@@ -137,41 +141,41 @@ def test_a_dead_server_cannot_hold_a_run_beyond_the_timeout(stub, load):
     stub.answer = hang
     summary = load(stub.url, rate=500, timeout_s=1, max_connections=2).summary
     assert summary.timeouts + summary.unsent == summary.requests == 100
-    assert summary.latency_ms["max"] < 5000  # with a time-out from each send, it would take 50 s
+    assert summary.latency_ms["max"] == pytest.approx(1000)  # with a time-out from each send, it would take 50 s
     assert "--max-connections" in summary.generator.bottleneck
 
 
-def test_a_generator_that_falls_behind_its_plan_says_so(stub, load, monkeypatch):
+def test_a_generator_that_falls_behind_its_plan_says_so(stub, load, virtual_time, monkeypatch):
     send = Driver._send
 
     async def send_after_a_pause(self, number):
-        time.sleep(0.3 if number == 0 else 0)  # as when another process has the core
+        virtual_time.now += 0.3 if number == 0 else 0  # as when another process has the core
         return await send(self, number)
 
     monkeypatch.setattr(Driver, "_send", send_after_a_pause)
     generator = load(stub.url, rate=50).summary.generator
-    assert generator.send_lag_ms["max"] >= 300
-    assert "late" in generator.bottleneck
+    assert generator.send_lag_ms["max"] == ms(0.3)
+    assert "left 300 ms late" in generator.bottleneck
 
 
-@pytest.mark.parametrize(("cpu_share", "reason"), [(1, "of its one core"), (0.5, "of each round trip")])
-def test_a_closed_loop_that_its_own_work_slows_says_so(stub, load, monkeypatch, cpu_share, reason):
-    monkeypatch.setattr(time, "thread_time", lambda: time.perf_counter() * cpu_share)
+@pytest.mark.parametrize(("cpu_share", "reason"), [(1, "100% of its one core"), (0.5, "25% of each round trip")])
+def test_a_closed_loop_that_its_own_work_slows_says_so(stub, load, virtual_time, cpu_share, reason):
+    stub.delay_s, virtual_time.cpu_share = 0.01, cpu_share
     assert reason in load(stub.url, concurrency=2).summary.generator.bottleneck
 
 
 def test_a_slow_server_is_not_blamed_on_the_generator(stub, load):
-    async def slow(number):
-        await asyncio.sleep(2 if number else 0)
-
-    stub.answer = slow
+    stub.delay_s = 2
     assert load(stub.url, rate=20).summary.generator.bottleneck is None
 
 
 def test_a_soak_shows_a_server_that_slows_down(stub, load):
     async def age(number):
-        await asyncio.sleep(0.7 if number > 30 else 0)
+        await asyncio.sleep(0.7 if number > 300 else 0.1)
 
     stub.answer = age
-    drift = load(stub.url, rate=100, shape="soak", duration_s=0.6).summary.drift
-    assert drift["early"].latency_ms["p50"] < 699 < drift["late"].latency_ms["p50"]
+    drift = load(stub.url, rate=1, shape="soak", duration_s=600).summary.drift
+    assert [(part.start_s, part.end_s, part.latency_ms["p50"]) for part in drift.values()] == [
+        (30, 144, ms(0.1)),
+        (486, 600, ms(0.7)),
+    ]

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
+from convserve_loadtests.driver import TICK_S, arrivals
 from convserve_loadtests.formatting import cautions
 from convserve_loadtests.search import Trial, conclude, next_rate
 
@@ -37,6 +38,7 @@ def test_the_search_closes_in_on_the_limit(guess, most_trials):
 @pytest.mark.parametrize("guess", [60, 200, None])
 def test_it_finds_the_rate_at_which_a_server_starts_to_refuse(stub, load, guess):
     limit_each_run(stub, 20)
+    stub.delay_s = 0.01
     report = load(stub.url, slo=["p99=5s"], rate=guess, trials=15)
     assert report.passed
     assert report.slo.converged
@@ -59,15 +61,16 @@ def test_a_trial_stops_once_it_cannot_pass_even_while_the_answers_are_still_out(
     stub.answer = slow
     report = load(stub.url, slo=["p99.9=50ms"], rate=50, duration_s=60, trials=1)
     assert (report.slo.rate, report.passed) == (None, False)
-    assert 3 < report.summary.requests < 50  # of 3,000, of which 3 may miss
+    # Of 3,000 requests 3 may miss. It stops at the first tick after the fourth has been out for 50 ms.
+    assert 0 < report.summary.duration_s - (arrivals(50, 60, "steady", seed=0)[3] + 0.05) <= TICK_S
     assert report.summary.good == report.summary.requests  # all were awaited
 
 
 def test_a_trial_stops_on_refusals_without_waiting_for_the_bound(stub, load):
     limit_each_run(stub, 5)
     summary = load(stub.url, slo=["p99.9=9s"], rate=50, duration_s=60, trials=1).summary
-    assert summary.refused > 3
-    assert summary.duration_s < 9
+    assert summary.good == 5
+    assert 0 < summary.duration_s - arrivals(50, 60, "steady", seed=0)[5 + 3] <= TICK_S  # the fourth refusal
 
 
 def test_a_trial_with_just_the_allowed_misses_runs_to_its_end_and_passes(stub, load):

@@ -45,10 +45,10 @@ def test_each_threshold_is_judged_at_its_edge(stub, load, tmp_path):
     async def fail_some(number):
         return web.Response(status=503 if number < 3 else 500) if 0 < number <= 3 else None
 
-    stub.answer = fail_some
+    stub.answer, stub.delay_s = fail_some, 0.002
     (tmp_path / "labels.txt").write_text("other\nred\ngreen\nblue\n")
-    holding = ["p85=5s", "refused=10%", "errors=5%", "failed=15%", "timeouts=0%", "top1=0%", "good_per_s=0"]
-    broken = ["p86=5s", "p50=0.001ms", "refused=9%", "errors=4.9%", "failed=14%", "top1=1%", "good_per_s=86"]
+    holding = ["p85=3.1ms", "refused=10%", "errors=5%", "failed=15%", "timeouts=0%", "top1=0%", "good_per_s=85"]
+    broken = ["p86=5s", "p1=1.9ms", "refused=9%", "errors=4.9%", "failed=14%", "top1=1%", "good_per_s=85.1"]
     report = load(stub.url, rate=100, require=holding + broken, labels=tmp_path / "labels.txt")
     assert [verdict.threshold for verdict in report.thresholds if verdict.passed] == holding
     assert not report.passed

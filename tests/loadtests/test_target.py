@@ -28,11 +28,11 @@ MODELS = {
         ("/absent", "/inference", "raw", "/inference", None),
     ],
 )
-def test_the_url_gives_the_route_and_the_model(stub, load, pictures, prefix, path, protocol, route, model):
+def test_the_url_gives_the_route_and_the_model(stub, load, images, prefix, path, protocol, route, model):
     stub.pages[f"{prefix}/models"] = lambda: web.json_response(MODELS)
     report = load(stub.url + path, protocol=protocol, rate=240, duration_s=0.05)
     assert {post[0] for post in stub.posts} == {route}
-    assert {post[2] for post in stub.posts} == {encode(protocol, p.read_bytes())[0] for p in pictures.rglob("*.png")}
+    assert {post[2] for post in stub.posts} == {encode(protocol, p.read_bytes())[0] for p in images.rglob("*.png")}
     assert report.model == model
     # The stub always answers class 0.
     assert report.summary.top1 == {"first": 4 / 12, "second": 0, None: None}[model]
@@ -74,7 +74,7 @@ def test_headers_are_sent_and_credentials_are_not_reported(stub, load):
 def test_large_images_arrive_whole_and_the_memory_limit_takes_a_sample(stub, load, tmp_path, capsys):
     for number in range(3):
         (tmp_path / f"{number}.jpg").write_bytes(bytes([number]) * 2_000_000)
-    assert load(stub.url, images=tmp_path, max_images_mb=5).pictures == 2
+    assert load(stub.url, images=tmp_path, max_images_mb=5).image_count == 2
     assert {len(post[2]) for post in stub.posts} == {2_000_000}
     assert "Using 2 of 3 images" in capsys.readouterr().err
 
@@ -89,11 +89,11 @@ def test_a_wrong_route_fails_at_once_with_the_servers_words(stub, load):
     assert len(stub.posts) == 5
 
 
-def test_a_server_that_is_down_fails_at_once(load):
+def test_a_server_that_is_down_fails_at_once(load_in_real_time):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         with pytest.raises(ConvserveError, match="Connection refused"):
-            load(f"http://127.0.0.1:{reserved.getsockname()[1]}", duration_s=60)
+            load_in_real_time(f"http://127.0.0.1:{reserved.getsockname()[1]}", duration_s=60)
 
 
 def test_v2_needs_a_route_where_the_server_names_no_model(stub, load):
