@@ -1,7 +1,6 @@
 """Where the server's time went: what its own histograms gained between two readings of `/metrics`."""
 
 import math
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -9,7 +8,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 STAGES = ("queue", "decode", "inference")
 MEMORY = "convserve_process_resident_memory_bytes"
-_PREDICTING = re.compile(r"predict|infer")
 
 # (metric, stage, bucket's upper bound) -> value. The last two are "" where a metric has no such label.
 Reading = dict[tuple[str, str, str], float]
@@ -28,7 +26,7 @@ class Timing:
 @dataclass(frozen=True)
 class ServerTime:
     stages: dict[str, Timing]  # for each image
-    request: Timing | None  # for each request to a predicting route, refused ones too
+    request: Timing | None  # for each request that classifies, refused ones too
     mean_batch: float | None
     memory_growth_mb: float | None
 
@@ -41,7 +39,8 @@ def read_metrics(page: bytes, model: str | None) -> Reading:
     except ValueError:
         return {}
     for name, labels, value, *_ in samples:
-        if model in (None, labels.get("model", model)) and _PREDICTING.search(labels.get("route", "predict")):
+        classifies = "route" not in labels or labels.get("kind") == "prediction"
+        if classifies and model in (None, labels.get("model", model)):
             reading[name, labels.get("stage", ""), labels.get("le", "")] += value
     return dict(reading)
 

@@ -8,7 +8,7 @@ def test_only_what_the_model_gained_during_the_run_counts():
     registry = CollectorRegistry()
     options = {"registry": registry, "buckets": [0.01, 0.02, 0.1]}
     stage = Histogram("convserve_stage_duration_seconds", "", ["model", "stage"], **options)
-    request = Histogram("convserve_request_duration_seconds", "", ["route"], **options)
+    request = Histogram("convserve_request_duration_seconds", "", ["route", "kind"], **options)
     batch = Histogram("convserve_batch_size", "", ["model"], registry=registry)
     stage.labels("ours", "queue").observe(9)
     before = read_metrics(generate_latest(registry), "ours")
@@ -16,9 +16,10 @@ def test_only_what_the_model_gained_during_the_run_counts():
         stage.labels("ours", "queue").observe(seconds)
     stage.labels("ours", "inference").observe(3)
     stage.labels("theirs", "queue").observe(5)
-    request.labels("/predict").observe(0.04)
-    request.labels("/models/{name}/predict").observe(0.06)
-    request.labels("/metrics").observe(7)
+    request.labels("/predict", "prediction").observe(0.04)
+    request.labels("/models/{name}/predict", "prediction").observe(0.06)
+    request.labels("/metrics", "other").observe(7)
+    request.labels("/inference.GRPCInferenceService/ServerLive", "probe").observe(7)
     for size in (1, 4):
         batch.labels("ours").observe(size)
     after = read_metrics(generate_latest(registry), "ours")
