@@ -31,6 +31,10 @@ class ModelError(ConvserveError):
     code = "model_error"
 
 
+class NotAModelFileError(ModelError):
+    """The file is ONNX, but has to go through `convserve export`."""
+
+
 class UnavailableViewError(ModelError):
     """The model is sound, but has nothing to show of this kind."""
 
@@ -42,7 +46,7 @@ class UnknownLayerError(ConvserveError):
 
 
 class DeviceError(ConvserveError):
-    """The device that was asked for cannot be had."""
+    """The device or engine that was asked for cannot be had."""
 
     code = "device_error"
 

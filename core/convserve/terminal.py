@@ -24,8 +24,9 @@ def printable(text: object) -> str:
     return str(text).translate(_ESCAPES)
 
 
-def note(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+def note(*lines: str) -> None:
+    for line in lines:
+        print(printable(line), file=sys.stderr, flush=True)
 
 
 def write_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,7 +1,6 @@
 """Reading and editing ONNX graphs. An edit works on a clone, which shares the weights that it leaves alone."""
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -79,11 +78,3 @@ def name_of(value: ir.Value | None) -> str:
     name = value.name if value else None
     assert name  # `editable` and `tidy` name everything
     return name
-
-
-def up_to(model: ir.Model, tensors: Sequence[str]) -> ir.Model:
-    """The part of the model that computes these inner tensors, with them as its outputs."""
-    model = model.clone()
-    values = ir.convenience.create_value_mapping(model.graph)
-    model.graph.outputs[:] = [values[name] for name in tensors]
-    return tidy(model)

@@ -23,7 +23,7 @@ def read(tmp_path):
     return splits
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("separator", [",", ";", "\t", " , "])
 def test_encodings_and_separators(read, encoding, separator):
     assert read(CLEAN.replace(",", separator).replace("\n", "\r\n"), encoding) == {"all": EXPECTED}
@@ -50,8 +50,25 @@ def test_a_table_as_people_keep_it_reads_like_a_clean_one(read, text):
 
 def test_other_scripts_are_read_from_unicode_and_never_garbled(read):
     assert read("img/1.jpg,钵噶凰镑") == {"all": [("img/1.jpg", "钵噶凰镑")]}
-    with pytest.raises(DataError, match="CSV UTF-8"):
-        read("img/1.jpg,кошка", "cp1251")
+    for name, encoding in (("кошка", "cp1251"), ("café", "cp1252")):
+        with pytest.raises(DataError, match=r"line 2 .* not UTF-8.*CSV UTF-8"):
+            read(f"path,label\nimg/1.jpg,{name}", encoding)
+
+
+@pytest.mark.parametrize(
+    ("heading", "marks", "held"),
+    [
+        ("is_valid", ("False", "False", "True"), "val"),
+        ("Is Test", ("0", "", "1"), "test"),
+        ("validation", ("no", "no", "yes"), "val"),
+        ("is_training_image", ("1", "1", "0"), "test"),
+        ("is_train,is_val", ("TRUE,FALSE", "TRUE,FALSE", "FALSE,TRUE"), "val"),
+    ],
+)
+@pytest.mark.parametrize("labels", ["label", "kind"])
+def test_a_column_of_yes_and_no_marks_a_split(read, heading, marks, held, labels):
+    rows = [f"{path},{name},{mark}" for (path, name), mark in zip(EXPECTED, marks, strict=True)]
+    assert read("\n".join([f"name,{labels},{heading}", *rows])) == {"train": EXPECTED[:2], held: EXPECTED[2:]}
 
 
 def test_a_split_column(read):
@@ -76,6 +93,7 @@ def test_rows_without_a_label_are_named(read, capsys):
         (CLEAN + "img/1.jpg,bar\n", "'café' on line 2 and 'bar' on line 5"),
         ("img/1.jpg,cat,indoors\nimg/3.JPG,cat,indoors\n", "head the labels' column 'label'"),
         ("path,label,split\nimg/1.jpg,a,train\nimg/3.JPG,a,tset\n", "line 3 .* no split"),
+        ("path,label,is_valid\nimg/1.jpg,a,False\nimg/3.JPG,a,WAHR\n", "line 3 .* no split"),
         (CLEAN.replace("img", "elsewhere"), "elsewhere/1.jpg, which is not there"),
         (CLEAN.replace(",tea", ',"tea'), "quote that is left open"),
     ],

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from convserve.errors import ModelError
 from convserve.runtime.gpus import BATCH_SIZES, Gpus
 from convserve.runtime.session import open_session
 from kit import colour_probabilities, wait_for
@@ -83,6 +84,6 @@ def test_a_failure_is_the_culprits_alone_unless_the_gpu_is_lost(colours):
         session.go.set()
         assert (good.result(), str(bad.exception()), gpus.lost) == (expected(9), "the device failed", False)
     session.dead = True
-    with pytest.raises(RuntimeError):
+    with pytest.raises(ModelError, match="the device failed"):
         gpus.run(reds(9))
     assert gpus.lost

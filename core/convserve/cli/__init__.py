@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import signal
 import sys
 from typing import Annotated, NoReturn
 
@@ -28,6 +29,7 @@ EXTRAS = {
     **dict.fromkeys(("torch", "torchvision", "timm", "onnxscript", "safetensors", "filelock"), "train"),
     **dict.fromkeys(("transformers", "huggingface_hub"), "hf"),
     "grpc": "grpc",
+    "openvino": "openvino",
     "opentelemetry": "otel",
     "onnxruntime_ep_webgpu": "webgpu",
 }
@@ -35,6 +37,9 @@ EXTRAS = {
 
 def main() -> None:
     """Run the command line. An error that the user can mend ends as one line on stderr and exit code 1."""
+    for name in ("SIGTERM", "SIGHUP"):  # unwind as Ctrl-C does, which removes half-written files
+        if (stop := getattr(signal, name, None)) and signal.getsignal(stop) == signal.SIG_DFL:
+            signal.signal(stop, lambda number, _: sys.exit(128 + number))
     try:
         _app(called=sys.argv[1] if sys.argv[1:] else None)(prog_name="convserve")
     except ConvserveError as error:

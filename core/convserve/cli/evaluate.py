@@ -9,10 +9,12 @@ import typer
 from rich import box
 from rich.table import Column, Table
 
-from convserve.cli.options import DeviceOption, ModelArgument
+from convserve.cli.options import DeviceOption, EngineOption, IncludeTrainingOption, ModelArgument
+from convserve.cli.outputs import check_output
 from convserve.datasets import read_dataset
-from convserve.errors import ConvserveError
+from convserve.errors import ConvserveError, DataError
 from convserve.evaluation.accuracy import CLASS_HEADINGS, Evaluation, evaluate, record
+from convserve.evaluation.held_out import left_out_note, may_be_training_data
 from convserve.runtime.classifier import Classifier
 from convserve.terminal import console, note, printable
 
@@ -29,18 +31,31 @@ def command(
     into_card: Annotated[
         bool, typer.Option("--record", help="Write the accuracy and mean confidence into the model file's card.")
     ] = False,
+    include_training: IncludeTrainingOption = False,
     device: DeviceOption = "auto",
+    engine: EngineOption = "auto",
 ) -> None:
     """Measure a model's accuracy on the test split, else the validation split, else all of DATA.
 
-    Folders and labels are matched to the model's classes by class id or label.
+    Folders and labels are matched to the model's classes by class id or label. Images that the model was trained on
+    are left out.
     """
-    if page and page.suffix.lower() not in (".html", ".htm"):  # a slip must not overwrite the model or the labels
-        raise ConvserveError(f"--html is {page}; give a name that ends in .html")
-    dataset = read_dataset(data)
-    samples, described = dataset.splits[dataset.scoring_split], dataset.describe(dataset.scoring_split)
-    classifier = Classifier(model, device)
-    result = evaluate(classifier, samples)
+    if page:
+        check_output("--html", page, "page", [model, data])
+    if into_card and include_training:
+        raise ConvserveError("a card states what new images will score; leave out --record or --include-training")
+    classifier = Classifier(model, device, engine=engine)
+    note(*classifier.notes)
+    dataset = read_dataset(data, classifier.card.class_names)
+    samples, described = dataset.scoring_samples, dataset.describe(dataset.scoring_split)
+    if may_be_training_data(classifier.card, dataset):
+        doubt = f"{model} has no fingerprints of its training images, and {data} seems to hold them"
+        if into_card:
+            raise DataError(f"{doubt}; record on a folder of other images, under another name")
+        note(f"New images may score far lower: {doubt}")
+    result = evaluate(classifier, samples, include_training)
+    if result.trained_on:
+        note(left_out_note(result.trained_on))
     for path, cause in result.unreadable.items():
         note(f"Left out {path}: {cause}")
     fields = dataclasses.asdict(result)
@@ -69,7 +84,8 @@ def _print_table(result: Evaluation, described: str) -> None:
     for score in shown:
         table.add_row(*map(printable, score.cells()))
     console().print(table)
-    left_out = f" ({len(result.unreadable)} unreadable left out)" if result.unreadable else ""
-    scored = f"{result.images} images of {printable(described)}{left_out}"
+    counts = {"unreadable": len(result.unreadable), "trained on": result.trained_on}
+    left_out = " and ".join(f"{count} {reason}" for reason, count in counts.items() if count)
+    scored = f"{result.images} images of {printable(described)}" + (f" ({left_out} left out)" if left_out else "")
     print(f"Top-1 {result.top1:.2%}, top-5 {result.top5:.2%} on {scored}")
     print(f"Mean confidence {result.confidence:.2%}, calibration error {result.calibration_error:.2%}")

@@ -9,7 +9,7 @@ from typing import Annotated
 import orjson
 import typer
 
-from convserve.cli.options import DeviceOption, ModelArgument
+from convserve.cli.options import DeviceOption, EngineOption, ModelArgument
 from convserve.datasets import image_files
 from convserve.errors import DataError, ImageError
 from convserve.imaging.decode import MAX_MEGAPIXELS
@@ -27,6 +27,7 @@ def command(
     as_csv: Annotated[bool, typer.Option("--csv", help="One row for each image and class.")] = False,
     max_megapixels: Annotated[float, typer.Option(min=0, help="Refuse larger images.")] = MAX_MEGAPIXELS,
     device: DeviceOption = "auto",
+    engine: EngineOption = "auto",
 ) -> None:
     """Classify images. One that cannot be read is reported, the rest go on, and the exit status is 1."""
     if as_json and as_csv:
@@ -34,7 +35,8 @@ def command(
     files = [file for path in paths for file in (image_files(path) if path.is_dir() else [path])]
     if not files:
         raise DataError(f"there are no images in {', '.join(map(str, paths))}")
-    classifier = Classifier(model, device)
+    classifier = Classifier(model, device, engine=engine)
+    note(*classifier.notes)
     failures = 0
 
     def answers() -> Iterator[Answer]:

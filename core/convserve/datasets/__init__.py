@@ -1,31 +1,30 @@
 """Labelled images: class folders, a CSV of paths and labels, or the original files of a public data set."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from convserve.datasets import originals
 from convserve.datasets.downloads import fetch, public_name
-from convserve.datasets.folders import class_samples, image_files, read_folders, scoring_folder, split_folders
+from convserve.datasets.folders import UnlabelledError, image_files, read_folders
 from convserve.datasets.label_tables import read_table
 from convserve.datasets.samples import Dataset, Sample, class_indices
 from convserve.errors import DataError
 
-__all__ = [
-    "Dataset",
-    "Sample",
-    "class_indices",
-    "class_samples",
-    "image_files",
-    "read_dataset",
-    "scoring_folder",
-    "split_folders",
-]
+__all__ = ["Dataset", "Sample", "UnlabelledError", "class_indices", "class_samples", "image_files", "read_dataset"]
 
 
-def read_dataset(data: Path) -> Dataset:
-    """Whatever a command's DATA argument names. A path that exists wins over a public data set of that name."""
+def read_dataset(data: Path, classes: Collection[str] = (), class_depth: int | None = None) -> Dataset:
+    """Whatever a command's DATA argument names. A path that exists wins over a public data set of that name.
+
+    Where folders are nested, `class_depth`, or else a model's `classes`, tells which level names the classes.
+    """
     if not data.exists():
         if name := public_name(str(data)):
             return Dataset(name, originals.read(fetch(name)))
         raise DataError(f"{data} does not exist; give a folder, a CSV file, or the name cifar10 or fashion-mnist")
-    splits = originals.read(data) or (read_folders(data) if data.is_dir() else read_table(data))
+    splits = originals.read(data) or (read_folders(data, classes, class_depth) if data.is_dir() else read_table(data))
     return Dataset(data.resolve().name, splits)
+
+
+def class_samples(folder: Path) -> list[Sample]:
+    return read_dataset(folder).scoring_samples

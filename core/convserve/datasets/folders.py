@@ -1,12 +1,12 @@
 """Images on disk: plain folders, class folders, and train/val/test splits of class folders."""
 
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from convserve.datasets.samples import (
     IMAGE_SUFFIXES,
-    SCORING_ORDER,
     UNSPLIT,
     Sample,
     Splits,
@@ -25,22 +25,82 @@ def image_files(folder: Path, skipped: list[Path] | None = None) -> Iterator[Pat
     yield from _walk(folder, frozenset(), [] if skipped is None else skipped)
 
 
-def class_samples(folder: Path, skipped: list[Path] | None = None) -> list[Sample]:
-    """The images in `folder/CLASS/`, in name order. Whatever else `folder` holds goes into `skipped`."""
-    skipped = [] if skipped is None else skipped
-    samples: list[Sample] = []
+class UnlabelledError(DataError):
+    """The folder has no class folders."""
+
+
+def read_folders(folder: Path, classes: Collection[str] = (), class_depth: int | None = None) -> Splits:
+    """Every split's samples. Says what it passes over.
+
+    The folders `class_depth` levels inside a split name the classes. Without it, that is the first level that has one
+    of a model's `classes`, or else the first, unless the second is as likely.
+    """
+    skipped: list[Path] = []
+    known = set(map(composed, classes))
+    folder = folder if class_depth else _unwrapped(folder, known)
+    folders = _split_folders(folder)
+    for child in _subfolders(folder, skipped) if folders else ():
+        if child not in folders.values() and any(image_files(child)):
+            note(f"Ignored {child}: it is not a train, val or test folder of class folders")
+    splits: Splits = {}
+    for split, path in sorted((folders or {UNSPLIT: folder}).items(), key=lambda each: each[0] != "train"):
+        path = path if class_depth else _unwrapped(path, known)
+        for part, samples in _class_samples(path, known, class_depth, not folders, skipped).items():
+            splits[part if split == UNSPLIT else split] = samples
+            known |= {sample.name for sample in samples}  # a later split may have only one of the classes
+    names = sorted({sample.name for sample in splits.get(UNSPLIT, ())})
+    if len(names) > 1 and all(map(split_called, names)):
+        raise UnlabelledError(
+            f"{some(names)} in {folder} have no class folders; sort their images, or give a CSV of labels"
+        )
+    if skipped:
+        examples = some([path.relative_to(folder) for path in skipped], 3)
+        note(f"Skipped {len(skipped):,} that are hidden, empty, no images or in no class folder: {examples}")
+    return splits
+
+
+def _class_samples(folder: Path, known: set[str], depth: int | None, may_split: bool, skipped: list[Path]) -> Splits:
+    """The images in `folder/CLASS/`, in name order. With `may_split`, `folder/CLASS/train/` and so on are splits."""
+    places: dict[Path, tuple[str, ...]] = {}  # the folders between `folder` and each image
     for child in _subfolders(folder, skipped):
-        name = composed(child.name)
-        found = [Sample(path, name) for path in image_files(child, skipped)]
-        samples += found
+        found = {path: path.parts[len(folder.parts) : -1] for path in image_files(child, skipped)}
+        places |= found
         if not found:
             skipped.append(child)
-    if not samples:
-        raise DataError(f"{folder} has no class folders with images; lay it out as {folder / 'CLASS' / 'one.jpg'}")
-    return samples
+    names = {place: tuple(map(composed, place)) for place in set(places.values())}
+    depth = depth or _class_depth(folder, set(names.values()), known, may_split)
+    parts = {place: split_called(place[depth]) if len(place) > depth else None for place in names}
+    is_split = may_split and None not in parts.values() and len(set(parts.values())) > 1
+    splits: Splits = {}
+    for path, place in places.items():
+        if len(place) < depth:
+            skipped.append(path)
+        else:
+            split = parts[place] if is_split else None
+            splits.setdefault(split or UNSPLIT, []).append(Sample(path, names[place][depth - 1]))
+    if not splits:
+        example = folder.joinpath(*["ANY"] * (depth - 1), "CLASS", "one.jpg")
+        raise UnlabelledError(f"{folder} has no class folders with images; lay it out as {example}")
+    return splits
 
 
-def split_folders(folder: Path) -> dict[str, Path]:
+def _class_depth(folder: Path, places: set[tuple[str, ...]], known: set[str], may_split: bool) -> int:
+    if known:
+        return min((at + 1 for place in places for at, name in enumerate(place) if name in known), default=1)
+    if not all(len(place) > 1 for place in places):
+        return 1
+    outer, pairs = sorted({place[0] for place in places}), {place[:2] for place in places}
+    inner = Counter(name for _, name in pairs)
+    shared = sorted(name for name, count in inner.items() if count > max(1, len(outer) / 2))
+    if len(shared) > max(1, len(inner) / 2) and not (may_split and all(map(split_called, inner))):
+        raise DataError(
+            f"{folder} holds {some(outer, 3)}, and these hold {some(shared, 3)} alike, so either could be the classes. "
+            f"Add --class-depth 1 for the outer names or --class-depth 2 for the inner, or give {folder / outer[0]}"
+        )
+    return 1
+
+
+def _split_folders(folder: Path) -> dict[str, Path]:
     """The "train", "val" and "test" folders inside `folder`. Empty if it holds class folders itself."""
     children = _subfolders(folder, [])
     splits: dict[str, Path] = {}
@@ -57,37 +117,24 @@ def split_folders(folder: Path) -> dict[str, Path]:
                 f"{only} may be a split, or a class like {some(others, 3)}. For a split, give that folder itself; "
                 "for a class, move its images out of its subfolders"
             )
-    return {split: _unwrapped(path) for split, path in splits.items()}
-
-
-def scoring_folder(folder: Path) -> Path:
-    """Where the class folders to score on are: the test split, else the validation split, else all there is."""
-    splits = split_folders(folder)
-    return next((splits[split] for split in SCORING_ORDER if split in splits), folder)
-
-
-def read_folders(folder: Path) -> Splits:
-    """Every split's samples. Says what it passes over."""
-    skipped: list[Path] = []
-    folder = _unwrapped(folder)
-    folders = split_folders(folder)
-    for child in _subfolders(folder, skipped) if folders else ():
-        if _unwrapped(child) not in folders.values() and any(image_files(child)):
-            note(f"Ignored {child}: it is not a train, val or test folder of class folders")
-    splits = {split: class_samples(path, skipped) for split, path in (folders or {UNSPLIT: folder}).items()}
-    names = sorted({sample.name for sample in splits.get(UNSPLIT, ())})
-    if len(names) > 1 and all(map(split_called, names)):
-        raise DataError(f"{some(names)} in {folder} have no class folders; sort their images, or give a CSV of labels")
-    if skipped:
-        examples = some([path.relative_to(folder) for path in skipped], 3)
-        note(f"Skipped {len(skipped):,} that are hidden, empty, no images or in no class folder: {examples}")
     return splits
 
 
-def _unwrapped(folder: Path) -> Path:
-    """Unpacking train.zip often leaves train/train/CLASS."""
-    inner = folder / folder.name
-    return inner if _subfolders(folder, []) == [inner] and _subfolders(inner, []) else folder
+def _unwrapped(folder: Path, known: set[str]) -> Path:
+    """Unpacking an archive often leaves a folder or two around the data, as in train/train/CLASS."""
+    match _subfolders(folder, []):
+        case [inner] if (
+            (inner.name == folder.name or not (split_called(inner.name) or composed(inner.name) in known))
+            and not folder.resolve().is_relative_to(inner.resolve())  # a link back up the tree
+            and _subfolders(inner, [])
+            and not any(
+                Path(entry.name).suffix.lower() in IMAGE_SUFFIXES - {""}
+                for entry in _visible(inner, [])
+                if entry.is_file()
+            )
+        ):
+            return _unwrapped(inner, known)
+    return folder
 
 
 def _walk(folder: Path, above: frozenset[Path], skipped: list[Path]) -> Iterator[Path]:

@@ -1,50 +1,43 @@
 """A CSV of paths and labels, as spreadsheets save it."""
 
-import csv
-import io
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
-
-from bs4.dammit import UnicodeDammit
 
 from convserve.datasets.samples import IMAGE_SUFFIXES, UNSPLIT, Sample, Splits, composed, some, split_called
 from convserve.errors import DataError
 from convserve.terminal import note
+from convserve.text import CsvRow, csv_rows, heading_key, read_text
 
 # Headings, without case, spaces and punctuation. Where several are present, the earlier one wins.
 LABEL_HEADINGS = ("label", "labels", "labelname", "class", "classname", "category", "target", "tag")
-SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "partition")
+SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "partition", "phase", "usage")
 
 _SUFFIXES = tuple(IMAGE_SUFFIXES - {""})
-_NOT_WESTERN = re.compile(r"[^\x00-\x7f]{3}")  # what other scripts and binary files look like in Windows-1252
 _NO_LABEL = re.compile(r"|#(N/A|REF!|VALUE!|NAME\?|DIV/0!)")  # a formula that failed is no class
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-    def cell(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
-
-    def image_columns(self) -> list[int]:
-        return [column for column, cell in enumerate(self.cells) if cell.lower().endswith(_SUFFIXES)]
+# A column of yes and no, such as fastai's is_valid. "Valid" alone may as well mean that the row is in order.
+_FLAG_HEADING = re.compile(r"(?:is|in|for|usefor)(.+)|(?!valid$)(.+)")
+_FLAGS = dict.fromkeys(("true", "yes", "y", "t", "1", "1.0"), True) | dict.fromkeys(
+    ("false", "no", "n", "f", "0", "0.0", ""), False
+)
+_SplitOf = Callable[[CsvRow], str | None]
 
 
 def read_table(file: Path) -> Splits:
     """The samples of a table with a column of paths, one of labels and perhaps one of splits, in any order."""
     rows = _rows(file)
     paths, base = _find_paths(file, rows)
-    start = next(at for at, row in enumerate(rows) if paths in row.image_columns())
+    start = next(at for at, row in enumerate(rows) if paths in _image_columns(row.cells))
     body = []
     for row in rows[start:]:
-        if paths in row.image_columns():
+        if paths in _image_columns(row.cells):
             body.append(row)
         elif not any(row.cells == above.cells for above in rows[:start]):  # joined tables repeat their heading
             note(f"Left out line {row.line} of {file}: {row.cell(paths)!r} is not the name of an image file")
-    labels, split_column = _find_labels(file, rows[:start], body, paths)
+    labels, split_of = _find_labels(file, rows[:start], body, paths)
     spelling = _usual_spellings([composed(row.cell(labels)) for row in body])
 
     splits: Splits = {}
@@ -54,9 +47,11 @@ def read_table(file: Path) -> Splits:
         if _NO_LABEL.fullmatch(name):
             note(f"Left out line {row.line} of {file}: {row.cell(paths)} has no label")
             continue
-        split = UNSPLIT if split_column is None else split_called(row.cell(split_column))
-        if not split:
-            raise DataError(f"line {row.line} of {file} has no split that is known; write train, val or test")
+        if not (split := split_of(row)):
+            raise DataError(
+                f"line {row.line} of {file} has no split that is known; write train, val or test, "
+                "or true or false under a heading such as is_valid"
+            )
         first_name, first_line = seen.setdefault((split, path), (name, row.line))
         if first_name != name:
             raise DataError(
@@ -70,23 +65,15 @@ def read_table(file: Path) -> Splits:
     return {split: sorted(samples) for split, samples in splits.items()}  # sorting the sheet must not change a run
 
 
-def _rows(file: Path) -> list[_Row]:
-    """The rows that are not blank, cut at the separator that sets the most file names apart from other cells."""
-    decoded = UnicodeDammit(file.read_bytes(), user_encodings=["utf-8", "windows-1252"])
-    text = decoded.unicode_markup or ""
-    if not str(decoded.original_encoding).startswith("utf") and _NOT_WESTERN.search(text):
-        raise DataError(f'{file} is not text in UTF-8, UTF-16 or Windows-1252; save it as "CSV UTF-8"')
-    readings = []
-    for separator in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-        try:
-            rows = [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error as error:
-            raise DataError(
-                f"{file} cannot be read at line {reader.line_num}: {error}; look for an open quote"
-            ) from None
-        readings.append([row for row in rows if any(row.cells)])
-    best = max(readings, key=lambda rows: sum(len(row.cells) > 1 and bool(row.image_columns()) for row in rows))
+def _image_columns(cells: list[str]) -> list[int]:
+    return [column for column, cell in enumerate(cells) if cell.lower().endswith(_SUFFIXES)]
+
+
+def _rows(file: Path) -> list[CsvRow]:
+    try:
+        best = csv_rows(read_text(file), fits=lambda cells: bool(_image_columns(cells)))
+    except ValueError as error:
+        raise DataError(f"{file} cannot be read {error}") from None
     for row in best:
         if any(
             line.lower().count(suffix) for cell in row.cells for line in cell.splitlines()[1:] for suffix in _SUFFIXES
@@ -95,9 +82,9 @@ def _rows(file: Path) -> list[_Row]:
     return best
 
 
-def _find_paths(file: Path, rows: list[_Row]) -> tuple[int, Path]:
+def _find_paths(file: Path, rows: list[CsvRow]) -> tuple[int, Path]:
     """The column of paths, and the folder that they start from: the pair that finds the most files."""
-    named = [(column, row.cell(column)) for row in rows for column in row.image_columns()]
+    named = [(column, row.cell(column)) for row in rows for column in _image_columns(row.cells)]
     if not named:
         raise DataError(f"{file} has no column of image files; give each row a path such as cats/1.jpg, and a label")
     bases = (file.parent, file.with_suffix(""), file.parent / "images")
@@ -108,27 +95,48 @@ def _find_paths(file: Path, rows: list[_Row]) -> tuple[int, Path]:
     return found.most_common(1)[0][0]
 
 
-def _find_labels(file: Path, above: list[_Row], body: list[_Row], paths: int) -> tuple[int, int | None]:
-    """The columns of labels and of splits: by their headings, or else by what they hold."""
+def _find_labels(file: Path, above: list[CsvRow], body: list[CsvRow], paths: int) -> tuple[int, _SplitOf]:
+    """The column of labels, by its heading or else by what it holds, and what tells each row's split."""
     filled = {column for row in body for column, cell in enumerate(row.cells) if cell} - {paths}
-    headings = {re.sub(r"[\W_]", "", row.cell(column).lower()): column for row in above for column in filled}
+    headings = {heading_key(row.cell(column)): column for row in above for column in filled}
     labels = next((headings[name] for name in LABEL_HEADINGS if name in headings), None)
-    for column in sorted(filled - {labels}):
-        known = [bool(split_called(row.cell(column))) for row in body]
-        if all(known) or (any(known) and column in map(headings.get, SPLIT_HEADINGS)):
-            split_column: int | None = column
-            break
-    else:
-        split_column = None
+    split_columns, split_of = _find_splits(headings, body, sorted(filled - {labels}))
     if labels is not None:
-        return labels, split_column
+        return labels, split_of
     # Row numbers and remarks differ on every row; labels repeat.
-    others = sorted(column for column in filled if column != split_column)
+    others = sorted(filled - split_columns)
     repeating = [column for column in others if len({row.cell(column) for row in body}) < len(body)]
     if len(candidates := repeating or others) != 1:
         found = some([body[0].cell(column) for column in candidates]) or "nothing"
         raise DataError(f"{file} has {found} beside the path on line {body[0].line}; head the labels' column 'label'")
-    return candidates[0], split_column
+    return candidates[0], split_of
+
+
+def _find_splits(headings: dict[str, int], body: list[CsvRow], columns: list[int]) -> tuple[set[int], _SplitOf]:
+    """One column that names the splits, or a column of yes and no for each of some of them."""
+
+    def names_splits(column: int) -> bool:
+        known = [bool(split_called(row.cell(column))) for row in body]
+        return all(known) or (any(known) and column in map(headings.get, SPLIT_HEADINGS))
+
+    if (named := next(filter(names_splits, columns), None)) is not None:
+        return {named}, lambda row: split_called(row.cell(named))
+    flags = {
+        split: column
+        for heading, column in headings.items()
+        if column in columns
+        and (match := _FLAG_HEADING.fullmatch(heading))
+        and (split := split_called((match[1] or match[2]).removesuffix("image")))
+        and (match[1] or all(row.cell(column).lower() in _FLAGS for row in body))
+    }
+    unmarked = UNSPLIT if not flags else "train" if "train" not in flags else "val" if "test" in flags else "test"
+
+    def flagged(row: CsvRow) -> str | None:
+        marks = {split: _FLAGS.get(row.cell(column).lower()) for split, column in flags.items()}
+        marked = [split for split, mark in marks.items() if mark] or [unmarked]
+        return marked[0] if len(marked) == 1 and None not in marks.values() else None
+
+    return set(flags.values()), flagged
 
 
 def _usual_spellings(labels: list[str]) -> dict[str, str]:

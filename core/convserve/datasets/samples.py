@@ -45,6 +45,10 @@ class Dataset(NamedTuple):
         """The split furthest from training."""
         return next(split for split in SCORING_ORDER if split in self.splits)
 
+    @property
+    def scoring_samples(self) -> list[Sample]:
+        return self.splits[self.scoring_split]
+
     def describe(self, split: str) -> str:
         return self.name if split == UNSPLIT else f"{self.name}, {split} split"
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from convserve.datasets import Sample, class_indices
 from convserve.errors import DataError, ImageError
+from convserve.evaluation.held_out import HeldOut, TrainingImageError
 from convserve.files import replacing
 from convserve.model.card import Accuracy
 from convserve.runtime.classifier import Classifier
@@ -63,7 +64,7 @@ class Mistake:
 class Evaluation:
     top1: float  # 0 to 1
     top5: float
-    images: int  # those that were read; the rest are in `unreadable`
+    images: int  # those that were scored; the rest are in `unreadable` and `trained_on`
     confidence: float  # the mean probability of the top class
     calibration_error: float  # the mean gap between confidence and top-1, over the images of all bins
     classes: list[ClassScore]  # those that are in the data or among the answers
@@ -71,6 +72,7 @@ class Evaluation:
     calibration: list[Bin]
     mistakes: list[Mistake]  # the most confident ones
     unreadable: dict[str, str]  # path -> cause
+    trained_on: int  # images that were left out, as the model was trained on them
 
     def accuracy(self, data: str) -> Accuracy:
         return Accuracy(top1=self.top1, images=self.images, data=data, confidence=self.confidence)
@@ -84,18 +86,25 @@ class _Outcome(NamedTuple):
     place: int  # how many classes rank above the truth
 
 
-def evaluate(classifier: Classifier, samples: Sequence[Sample]) -> Evaluation:
-    """Score every sample. An unreadable file is named, and counts neither as right nor as wrong."""
+def evaluate(classifier: Classifier, samples: Sequence[Sample], include_training: bool = False) -> Evaluation:
+    """Score the samples that the model was not trained on. An unreadable file is named, and is not scored."""
     truths, labels = class_indices(samples, classifier.card), classifier.card.labels
-    rows = progress(classifier.score([sample.source for sample in samples]), len(samples), "Evaluating")
-    outcomes, unreadable = [], {}
-    for row, sample, truth in zip(rows, samples, truths, strict=True):
-        if isinstance(row, ImageError):
+    rows = classifier.score([sample.source for sample in samples], HeldOut(classifier.card, include_training).pixels)
+    outcomes, unreadable, trained_on = [], {}, 0
+    for row, sample, truth in zip(progress(rows, len(samples), "Evaluating"), samples, truths, strict=True):
+        if isinstance(row, TrainingImageError):
+            trained_on += 1
+        elif isinstance(row, ImageError):
             unreadable[str(sample.path)] = str(row)
         else:
             answer = int(row.argmax())
             place = np.count_nonzero(row > row[truth]) + np.count_nonzero(row[:truth] == row[truth])
             outcomes.append(_Outcome(sample.path, truth, answer, float(row[answer]), int(place)))
+    if not outcomes and trained_on:
+        raise DataError(
+            f"the model was trained on all {trained_on:,} of these images, so they cannot show how it does on new "
+            "ones; give other images, or add --include-training"
+        )
     if not outcomes:
         path, cause = next(iter(unreadable.items()))
         raise DataError(f"none of the {len(samples)} files can be read; {path}: {cause}")
@@ -117,6 +126,7 @@ def evaluate(classifier: Classifier, samples: Sequence[Sample]) -> Evaluation:
             for each in wrong[:MOST_MISTAKES]
         ],
         unreadable=unreadable,
+        trained_on=trained_on,
     )
 
 

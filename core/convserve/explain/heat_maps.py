@@ -6,16 +6,17 @@ from typing import Self
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME, OUTPUT_NAME
-from convserve.model.subgraphs import downstream, open_part
+from convserve.model.subgraphs import downstream, extract, serialised
 from convserve.report.graph import Step
 from convserve.report.trace import Trace
 from convserve.runtime.classifier import Classifier
-from convserve.runtime.session import Probabilities
+from convserve.runtime.session import InferenceSession, Probabilities, open_session
 
 HeatMap = NDArray[np.floating]
 
@@ -25,6 +26,10 @@ POSITIONS_AT_ONCE = 256
 # held for too long to be stuck.
 MOST_CELLS, FEWEST_CELLS = 8, 3
 OCCLUSION_WORK_S = 10
+
+
+def open_part(model: onnx.ModelProto, output: str, fed: dict[str, int] | None = None) -> InferenceSession:
+    return open_session(serialised(extract(ir.from_proto(model), [output], fed)))
 
 
 class ClassActivation:
@@ -38,8 +43,8 @@ class ClassActivation:
     def __init__(self, model: onnx.ModelProto, pool: Step, logits: str) -> None:
         self._mean, self._mean_shape = pool.node.output[0], pool.outputs[0].dims[1:]
         self._channels_last = _pooled_axes(pool) == {1, 2}
-        self._features = open_part(model, [pool.node.input[0]])
-        self._head = open_part(model, [logits], fed={self._mean: pool.outputs[0].dtype})
+        self._features = open_part(model, pool.node.input[0])
+        self._head = open_part(model, logits, fed={self._mean: pool.outputs[0].dtype})
 
     @classmethod
     def of(cls, model: onnx.ModelProto, trace: Trace) -> Self | None:

@@ -7,15 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve.errors import UnavailableViewError, UnknownLayerError
-from convserve.explain.heat_maps import ClassActivation, HeatMap, occlusion
+from convserve.explain.heat_maps import ClassActivation, HeatMap, occlusion, open_part
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME
 from convserve.model.file import read_model
-from convserve.model.subgraphs import open_part
 from convserve.report import Layer
 from convserve.report.graph import image_input
 from convserve.report.layers import traced_report
-from convserve.report.staged import read_card
 from convserve.report.trace import Trace
 from convserve.runtime.classifier import Classifier
 from convserve.runtime.session import InferenceSession
@@ -29,7 +27,7 @@ class Inspector:
     def __init__(self, classifier: Classifier) -> None:
         self._classifier = classifier
         self._model = read_model(classifier.path)
-        self._card = read_card(self._model)
+        self._card = classifier.card
         self._last_part: tuple[str, InferenceSession] | None = None
 
     def heat_map(self, pixels: Pixels, index: int) -> tuple[Literal["class_activation", "occlusion"], HeatMap]:
@@ -43,7 +41,7 @@ class Inspector:
         self._card.need_source_graph("showing filters")
         for step in self._trace.steps:
             if step.op == "Conv" and len(step.inputs[1].shape or ()) == 4:
-                blank = np.zeros(self._classifier.card.resize.shape, np.uint8)
+                blank = np.zeros(self._card.resize.shape, np.uint8)
                 return step.name, self._value_of(step.node.input[1], blank).transpose(0, 2, 3, 1)
         raise UnavailableViewError("this model has no convolution, so it has no filters")
 
@@ -64,7 +62,7 @@ class Inspector:
 
     @cached_property
     def _layers(self) -> list[Layer]:
-        return traced_report(self._trace, self._card.provenance.parameters)["layers"]
+        return traced_report(self._trace, self._card)["layers"]
 
     @cached_property
     def _class_activation(self) -> ClassActivation | None:
@@ -78,7 +76,7 @@ class Inspector:
                 f"the tensor {tensor!r} is inside a branch of the graph, where it cannot be read"
             )
         if self._last_part is None or self._last_part[0] != tensor:
-            self._last_part = tensor, open_part(self._model, [tensor])
+            self._last_part = tensor, open_part(self._model, tensor)
         value = self._last_part[1].run(None, {INPUT_NAME: pixels[None]})[0]
         return np.nan_to_num(np.asarray(value, np.float32), posinf=0, neginf=0)  # attention masks hold infinities
 

@@ -2,17 +2,17 @@
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
 
-from convserve.errors import ModelError
+from convserve.errors import ModelError, UnavailableViewError
 
 METADATA_KEY = "convserve"
 FORMAT_VERSION = 1
 INPUT_NAME = "image"  # uint8 [N, height, width, channels]
 OUTPUT_NAME = "probabilities"  # float32 [N, classes]
+_BASE64 = r"^([A-Za-z0-9+/]{4})+([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 
 
 class ResizeRule(BaseModel):
@@ -50,6 +50,7 @@ class VariantResult(BaseModel):
 
     name: str
     recipe: list[str] = Field(description="What was done to the original.")
+    engine: str = Field(default="onnxruntime", description="What ran it.")
     ms_per_image: float = Field(description="Mean, on one core or on the GPU.")
     divergence: float = Field(description="Mean Kullback-Leibler divergence from the original's output, in nats.")
     agreement: float = Field(description="Share of images with the original's top-1 answer.")
@@ -93,6 +94,9 @@ class ModelCard(BaseModel):
     accuracy: Accuracy | None = None
     optimization: Optimization | None = None
     stages: list[Stage] | None = Field(default=None, description="Present where the structure was changed.")
+    trained_on: list[Annotated[str, Field(pattern=_BASE64)]] | None = Field(
+        default=None, repr=False, description="Fingerprints of the training images, as `fingerprints.pack` gives them."
+    )
 
     @model_validator(mode="after")
     def _one_id_for_each_label(self) -> Self:
@@ -100,15 +104,19 @@ class ModelCard(BaseModel):
             raise ValueError(f"{len(self.class_ids)} class ids for {len(self.labels)} labels")
         return self
 
+    @property
+    def class_names(self) -> list[str]:
+        """All that data may call the classes."""
+        return [*self.labels, *(self.class_ids or ())]
+
+    def need_source_graph(self, purpose: str) -> None:
+        if self.stages:
+            source = self.stages[-1].name  # an earlier stage of a cascade may be no file, as in "M.onnx at 160 px"
+            raise UnavailableViewError(f"{purpose} needs the graph before it was rewritten; use the source, {source!r}")
+
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str], source: object) -> Self:
-        """Read the card out of an ONNX file's metadata. `source` names the file in errors."""
-        if METADATA_KEY not in metadata:
-            from convserve.model.export_advice import (
-                export_advice,  # it needs onnx, which a server otherwise does without
-            )
-
-            raise ModelError(f"{source} has no convserve model card; {export_advice(Path(str(source)))}")
+        """Read the card out of an ONNX file's metadata, which must have the key. `source` names the file in errors."""
         try:
             fields = json.loads(metadata[METADATA_KEY])
             if isinstance(fields, dict) and (found := fields.get("format_version")) != FORMAT_VERSION:

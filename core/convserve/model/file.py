@@ -33,6 +33,12 @@ def read_model(source: ModelSource) -> onnx.ModelProto:
     return model
 
 
+def read_card(model: onnx.ModelProto) -> ModelCard | None:
+    """None for another tool's file."""
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    return ModelCard.from_metadata(metadata, "the model") if METADATA_KEY in metadata else None
+
+
 def save_model(model: onnx.ModelProto, card: ModelCard, path: Path) -> None:
     """Put `card` into `model` and write it, weights included. Callers write to a `convserve.files.replacing` path."""
     metadata = {entry.key: entry.value for entry in model.metadata_props}

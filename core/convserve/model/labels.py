@@ -4,14 +4,13 @@ Export checks the count against the model's output, so a line that was wrongly k
 """
 
 import ast
-import csv
-import io
 import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from convserve.errors import DataError
+from convserve.text import csv_rows, heading_key, read_text
 
 # Column headings and JSON keys, without case, spaces or punctuation. Those for names are in order of preference.
 _NAME_WORDS = (
@@ -23,7 +22,6 @@ _NUMBER_WORDS = ("index", "idx", "id", "classid", "classindex", "labelid", "numb
 _WORDNET_ID = re.compile(r"n\d{8}")
 _NUMBERED = re.compile(r"(\d+|n\d{8})(?:\s*[:=)]\s*|\.?\s+)(\S.*)")
 _REMARK = re.compile(r"^(# |// |```)[^\r\n]*", re.MULTILINE)
-_DELIMITERS = "\t;,|"
 
 
 class Labels(NamedTuple):
@@ -32,12 +30,9 @@ class Labels(NamedTuple):
 
 
 def read_labels(path: Path) -> Labels:
-    content = path.read_bytes()
     try:
-        return parse_labels(content.decode(json.detect_encoding(content)), path.suffix.lower())
-    except UnicodeDecodeError:
-        raise DataError(f"{path} is not UTF-8 text; save it as UTF-8, with one class name on each line") from None
-    except (ValueError, csv.Error) as error:
+        return parse_labels(read_text(path), path.suffix.lower())
+    except ValueError as error:
         raise DataError(f"cannot read the labels in {path}: {error}") from None
 
 
@@ -47,9 +42,7 @@ def parse_labels(text: str, suffix: str = "") -> Labels:
     if suffix == ".json" or re.match(r"\{|\[\s*[\[\]{\"'\d]", text):
         return _from_table(*_table_of(_literal(text)))
     lines = [line.strip() for line in text.splitlines() if line.strip()]
-    delimiter = max(_DELIMITERS, key=lambda each: sum(each in line for line in lines))
-    table = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    rows = [cells for row in table if any(cells := [cell.strip() for cell in row])]
+    rows = [row.cells for row in csv_rows(text, fits=any)]
     if len(lines) == len(rows) == 1 and not _is_heading(rows[0]):  # cat, dog, bird
         return _from_table([], [[cell] for cell in rows[0] if cell])
     # In plain lines a comma is part of the name, as in "tench, Tinca tinca".
@@ -72,7 +65,7 @@ def _literal(text: str) -> Any:
 def _table_of(found: Any) -> tuple[list[str], list[list[str]]]:
     """A list or a map, as a heading and rows."""
     if isinstance(found, dict):
-        inner = {_word(key): value for key, value in found.items() if isinstance(value, list | dict)}
+        inner = {heading_key(key): value for key, value in found.items() if isinstance(value, list | dict)}
         if key := next((word for word in _NAME_WORDS if word in inner), None):
             return _table_of(inner[key])
         if all(isinstance(value, int) for value in found.values()):
@@ -116,7 +109,7 @@ def _from_table(heading: list[str], rows: list[list[str]]) -> Labels:
         raise ValueError("there are none")
     width = max(map(len, rows))
     columns = [[" ".join(row[at].split()) if at < len(row) else "" for row in rows] for at in range(width)]
-    headings = [_word(heading[at]) if at < len(heading) else "" for at in range(width)]
+    headings = [heading_key(heading[at]) if at < len(heading) else "" for at in range(width)]
     numbers = [at for at, column in enumerate(columns) if None not in map(_number, column)]
     ids = [at for at, column in enumerate(columns) if all(map(_WORDNET_ID.fullmatch, column))]
     texts = [at for at, column in enumerate(columns) if at not in numbers + ids and any(column)]
@@ -157,7 +150,7 @@ def _split_heading(rows: list[list[str]]) -> tuple[list[str], list[list[str]]]:
 
 
 def _is_heading(row: list[str]) -> bool:
-    return any(_word(cell) in _NAME_WORDS + _NUMBER_WORDS for cell in row) and not any(map(_is_key, row))
+    return any(heading_key(cell) in _NAME_WORDS + _NUMBER_WORDS for cell in row) and not any(map(_is_key, row))
 
 
 def _order(numbers: list[int]) -> list[int]:
@@ -185,7 +178,3 @@ def _mostly_numbers(column: list[str]) -> bool:
 
 def _is_key(cell: str) -> bool:
     return _number(cell) is not None or bool(_WORDNET_ID.fullmatch(cell))
-
-
-def _word(heading: object) -> str:
-    return re.sub(r"[\W_]", "", str(heading).lower())

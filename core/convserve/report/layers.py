@@ -5,12 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from convserve.model.file import ModelSource, read_model
+from convserve.model.card import ModelCard
+from convserve.model.file import ModelSource, read_card, read_model
 from convserve.report import costs
 from convserve.report.graph import MAX_CHANNELS, Buffer, Shape, Step, image_input
 from convserve.report.receptive_field import receptive_fields
 from convserve.report.schema import Layer, LayerReport
-from convserve.report.staged import read_card, staged_report
+from convserve.report.staged import staged_report
 from convserve.report.trace import Trace
 from convserve.report.windows import CONVOLUTIONS, windows
 
@@ -18,15 +19,17 @@ from convserve.report.windows import CONVOLUTIONS, windows
 def report_of(path: ModelSource, input_shape: str | Sequence[int] | None) -> LayerReport:
     model = read_model(path)
     card = read_card(model)
-    if input_shape is not None:
-        card.need_source_graph("another input size")
-    if card.stages:
+    if card and card.stages:
+        if input_shape is not None:
+            card.need_source_graph("another input size")
         return staged_report(card.stages)
-    return traced_report(Trace(model, image_input(model, input_shape)), card.provenance.parameters)
+    return traced_report(Trace(model, image_input(model, input_shape)), card)
 
 
-def traced_report(trace: Trace, source_parameters: int | None) -> LayerReport:
-    """The report, with one layer for each step. Only convserve's own files know their `source_parameters`."""
+def traced_report(trace: Trace, card: ModelCard | None) -> LayerReport:
+    """The report, with one layer for each step. Only a card can know how many parameters the source had."""
+    stated = card.provenance.get("parameters") if card else None
+    source_parameters = stated if isinstance(stated, int) else None
     layers = list(_layers(trace, named_after_modules=source_parameters is not None))
     unknown = [layer for layer in layers if layer["macs"] is None or layer["elementwise"] is None]
     strange = sorted({layer["op"] for layer in unknown} - costs.KNOWN)

@@ -14,11 +14,10 @@ import onnx
 from onnx_ir import DataType
 
 from convserve.errors import ModelError, one_line
-from convserve.model.file import read_model
+from convserve.model.file import read_card, read_model
 from convserve.report.graph import image_input
 from convserve.report.layers import traced_report
 from convserve.report.schema import Layer, LayerReport
-from convserve.report.staged import read_card
 from convserve.report.trace import Trace
 from convserve.runtime.session import InferenceSession, open_session
 
@@ -33,10 +32,10 @@ _DECORATIONS = re.compile(r"^InsertedPrecisionFreeCast_|(_bn|_mul)?_nchwc$")
 def profiled_report(path: Path, input_shape: str | Sequence[int] | None = None) -> LayerReport:
     """The layer report, with each layer's time on one core. A layer that was fused into another has none."""
     model = read_model(path)
-    card = read_card(model)
-    card.need_source_graph("a profile")
+    if card := read_card(model):
+        card.need_source_graph("a profile")
     trace = Trace(model, image_input(model, input_shape))
-    report = traced_report(trace, card.provenance.parameters)
+    report = traced_report(trace, card)
     layers = {layer["name"]: layer for layer in report["layers"]}
     for number, node in enumerate(model.graph.node):
         node.name = f"<{number}>"  # fused kernels are named after a node, or after a node's output

@@ -1,45 +1,21 @@
-"""What the model card adds: the source's parameter count, and the reports of an optimised model's sources."""
+"""The report of an optimised model, from the reports of its sources that its card carries."""
 
-import onnx
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
-from convserve.errors import ModelError, UnavailableViewError
-from convserve.model.card import METADATA_KEY, explain
+from convserve.errors import ModelError
+from convserve.model.card import Stage, explain
 from convserve.report.schema import LayerReport, Totals
 
 
-class Source(BaseModel):
-    name: str
-    share: float = Field(ge=0, le=1)
-    report: LayerReport
+class _CheckedStage(Stage):
+    report: LayerReport  # type: ignore[assignment]
 
 
-class Provenance(BaseModel):
-    parameters: int | None = None
-
-
-class Card(BaseModel):
-    """The fields of the model card that the report reads. All are empty for a file without a card."""
-
-    provenance: Provenance = Provenance()
-    stages: list[Source] | None = None
-
-    def need_source_graph(self, purpose: str) -> None:
-        if self.stages:
-            source = self.stages[-1].name  # an earlier stage of a cascade may be no file, as in "M.onnx at 160 px"
-            raise UnavailableViewError(f"{purpose} needs the graph before it was rewritten; use the source, {source!r}")
-
-
-def read_card(model: onnx.ModelProto) -> Card:
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
+def staged_report(stored: list[Stage]) -> LayerReport:
     try:
-        return Card.model_validate_json(metadata.get(METADATA_KEY, "{}"))
+        stages = TypeAdapter(list[_CheckedStage]).validate_python([dict(stage) for stage in stored])
     except ValidationError as error:
-        raise ModelError(f"the model has a broken model card: {explain(error)}") from None
-
-
-def staged_report(stages: list[Source]) -> LayerReport:
-    """The report of an optimised model, from its sources' reports alone."""
+        raise ModelError(f"the model has a broken model card: stages.{explain(error)}") from None
     names = " and ".join(stage.name for stage in stages)
     origin = f"This model's graph was rewritten. The layers and byte counts are those of {names}, before that."
     if len(stages) == 1:

@@ -5,7 +5,6 @@ small constants that shapes are computed from, and operators that ONNX has no ru
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_ir import DataType
 
 from convserve.errors import ModelError, one_line
+from convserve.model.subgraphs import subgraph_reads
 from convserve.report.costs import ARITHMETIC
 from convserve.report.graph import Buffer, Input, Shape, Step, Tensor, sizes
 from convserve.report.quantised import CONVERSIONS, float_forms
@@ -45,7 +45,7 @@ class Trace:
         self.tensors |= {stored.name: _constant(stored.name, stored) for stored in graph.initializer}
         for node in float_forms(graph.node):
             # What a subgraph reads from outside is an input too.
-            reads = [*node.input, *(name for name in _subgraph_reads(node) if name in self.tensors)]
+            reads = [*node.input, *(name for name in subgraph_reads(node) if name in self.tensors)]
             inputs = {position: self._tensor(name) for position, name in enumerate(reads) if name}
             step = Step(node, node.name or next(iter(node.output), node.op_type), inputs)
             try:
@@ -116,7 +116,7 @@ class Trace:
         """A model of this one operator, with the values of its constants up to `max_elements`."""
         graph = onnx.GraphProto(name="layer", node=[step.node])
         graph.output.extend(helper.make_empty_tensor_value_info(name) for name in step.node.output if name)
-        for name in dict.fromkeys((*step.node.input, *_subgraph_reads(step.node))):
+        for name in dict.fromkeys((*step.node.input, *subgraph_reads(step.node))):
             if (tensor := self.tensors.get(name)) is None or not name:
                 continue
             if tensor.value is not None and tensor.size <= max_elements:
@@ -174,7 +174,7 @@ def _worth_running(step: Step, inferred: Tensor) -> bool:
     """True for a small constant, and for an operator that only onnxruntime knows."""
     inputs = step.inputs.values()
     if all(tensor.value is not None and tensor.size <= MAX_EVALUATED for tensor in inputs):
-        return not any(_subgraph_reads(step.node)) and (inferred.shape is None or inferred.size <= MAX_EVALUATED)
+        return not any(subgraph_reads(step.node)) and (inferred.shape is None or inferred.size <= MAX_EVALUATED)
     return inferred.shape is None and "." in step.op and sum(tensor.size for tensor in inputs) <= MAX_PROBED
 
 
@@ -214,10 +214,3 @@ def _described(value: onnx.ValueInfoProto, open_batch: int | None = None) -> Ten
     shape: Shape = tuple(dim for dim in dims if dim is not None)
     known = described.HasField("shape") and len(shape) == len(dims)
     return Tensor(shape if known else None, described.elem_type or TensorProto.FLOAT)
-
-
-def _subgraph_reads(node: onnx.NodeProto) -> Iterable[str]:
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from inner.input
-            yield from _subgraph_reads(inner)

@@ -1,39 +1,33 @@
 """A model file, loaded and checked, that turns images into ranked labels."""
 
 import contextlib
+import copy
+import functools
 import itertools
-import math
 import os
-import random
 import threading
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
-from typing import overload
+from typing import Self, overload
 
 import numpy as np
 from PIL import Image
 
 from convserve.cpus import cpu_budget
-from convserve.errors import ImageError, ModelError
+from convserve.errors import ImageError, ModelError, NotAModelFileError
 from convserve.files import stamp_of
 from convserve.imaging.decode import MAX_MEGAPIXELS, Pixels
 from convserve.imaging.preprocess import ImageSource, to_pixels
-from convserve.model.card import INPUT_NAME, OUTPUT_NAME, ModelCard
-from convserve.runtime.devices import Device, gpu_count
+from convserve.model.card import METADATA_KEY, ModelCard
+from convserve.runtime.agreement import sample_pixels
+from convserve.runtime.batch import process_batch
+from convserve.runtime.devices import Device, Engine
+from convserve.runtime.engines import choose_backend
 from convserve.runtime.gpus import Gpus
-from convserve.runtime.session import (
-    InferenceSession,
-    Probabilities,
-    device_of,
-    one_line,
-    open_session,
-    then_free_scratch_memory,
-)
+from convserve.runtime.parallel import map_in_order
+from convserve.runtime.session import OnnxRuntimeSession, Probabilities, Session
 
 BUNDLED_MODEL = Path(__file__).parents[1] / "bundled" / "cifar10.onnx"
 
@@ -57,26 +51,41 @@ class Classifier:
     """A convserve model file, ready to use. With no path, the bundled CIFAR-10 model.
 
     Loading runs the model and checks its output, so a Classifier that exists works. It may be shared by threads.
-    `cores` defaults to all that the process may use.
+    `cores` defaults to all that the process may use. `notes` explains what `auto` chose, where that may surprise.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str] = BUNDLED_MODEL, device: Device = "auto", cores: int | None = None
+        self,
+        path: str | os.PathLike[str] = BUNDLED_MODEL,
+        device: Device = "auto",
+        cores: int | None = None,
+        engine: Engine = "auto",
     ) -> None:
         self.path = Path(path)
         self.cores = cores or cpu_budget()
         self._stamp = stamp_of(self.path)
-        self._session = open_session(self.path, device, threads=1)
-        self.device = device_of(self._session)
-        self.card = ModelCard.from_metadata(self._session.get_modelmeta().custom_metadata_map, self.path)
-        self.gpus: Gpus | None = None
-        if self.device != "cpu":
-            others = [open_session(self.path, self.device, gpu=gpu) for gpu in range(1, gpu_count(self.device))]
-            self.gpus = Gpus([self._session, *others], self.card.resize.shape)
-        self.seconds_per_image = self._check()
-        self._decoding_turn, self._decodes_are_quick = threading.Lock(), False
+        reference, self.card = _open(self.path)
+        samples = sample_pixels(self.card.resize)
+        total = self._run(functools.partial(reference.run, free_scratch_memory=True), samples[:2]).sum(axis=1)
+        if not np.allclose(total, 1, atol=0.01):
+            raise ModelError(f"{self.path.name} gave probabilities that sum to {total[0]:.4g}, not 1")
+
+        backend = choose_backend(self.path, self.card, reference, device, engine)
+        self.device, self.engine, self.notes = backend.device, backend.engine, backend.notes
+        self._session, self._with_threads = backend.session, backend.with_threads
+        self.precision = self._session.precision
+        self.gpus = self._session if isinstance(self._session, Gpus) else None
+        self.seconds_per_image = self._time(samples[:1])
         self.is_light = not self.gpus and self.seconds_per_image < LIGHT_MODEL_S
         self.batch_size = max(2, min(MAX_BATCH, int(BATCH_WORK_S / self.seconds_per_image)))
+        self._decoding_turn, self._decodes_are_quick = threading.Lock(), False
+
+    def with_cores(self, cores: int) -> Self:
+        """The same loaded model, for a process that has only this many cores."""
+        other = copy.copy(self)
+        other.cores = cores
+        vars(other).pop("_wide_session", None)
+        return other
 
     @property
     def threads(self) -> int:
@@ -113,27 +122,26 @@ class Classifier:
         self, images: Sequence[ImageSource], top_k: int, max_megapixels: float = MAX_MEGAPIXELS
     ) -> Iterator[list[Prediction] | ImageError]:
         """As `score`, but ranked."""
-        outcomes = self.score(images, max_megapixels)
+        outcomes = self.score(images, lambda image: to_pixels(image, self.card.resize, max_megapixels))
         while some := list(itertools.islice(outcomes, self.batch_size)):
             rows = [outcome for outcome in some if not isinstance(outcome, ImageError)]
             rankings = iter(self.rank(np.array(rows), top_k) if rows else ())
             yield from (outcome if isinstance(outcome, ImageError) else next(rankings) for outcome in some)
 
     def score(
-        self, images: Sequence[ImageSource], max_megapixels: float = MAX_MEGAPIXELS
+        self, images: Sequence[ImageSource], decode: Callable[[ImageSource], Pixels] | None = None
     ) -> Iterator[Probabilities | ImageError]:
-        """Each image's float32 [classes], or what is wrong with it, in order. Uses every core, in bounded memory."""
+        """Each image's float32 [classes], or what `decode` finds wrong with it, in order.
+
+        It uses every core, in bounded memory.
+        """
+        decode = decode or functools.partial(to_pixels, rule=self.card.resize)
         if len(images) == 1:
-            yield from self._score_batch(images, max_megapixels, alone=True)
-            return
+            return iter(self._score_batch(images, decode, alone=True))
         size = max(1, min(self.batch_size, len(images) // (4 * self.threads)))
-        with ThreadPoolExecutor(self.threads) as pool:
-            starts = range(0, len(images), size)
-            jobs = (pool.submit(self._score_batch, images[at : at + size], max_megapixels) for at in starts)
-            ahead: deque[Future[list[Probabilities | ImageError]]] = deque(itertools.islice(jobs, 2 * self.threads))
-            while ahead:
-                yield from ahead.popleft().result()
-                ahead.extend(itertools.islice(jobs, 1))
+        batches = (images[start : start + size] for start in range(0, len(images), size))
+        scored = map_in_order(lambda batch: self._score_batch(batch, decode), batches, self.threads)
+        return itertools.chain.from_iterable(scored)
 
     def run(self, pixels: Pixels, alone: bool = False) -> Probabilities:
         """uint8 [N, H, W, C] to float32 [N, classes], always finite.
@@ -141,8 +149,8 @@ class Classifier:
         It uses one core, as that gives most images a second when every core has its own batch. With `alone` the
         caller has nothing else to run, and this run takes all cores.
         """
-        spread = alone and self.cores > 1 and not self.gpus and not self.is_light
-        return self._run(self._wide_session if spread else self._session, pixels)
+        spread = alone and self.cores > 1 and not self.is_light
+        return self._run((self._wide_session if spread else self._session).run, pixels)
 
     def rank(self, probabilities: Probabilities, top_k: int) -> list[list[Prediction]]:
         """The `top_k` best of each row of float32 [N, classes]. Equal probabilities keep the labels' order."""
@@ -156,44 +164,47 @@ class Classifier:
 
     def warm_up(self) -> None:
         """Prepare what the first runs would otherwise have to. This starts threads."""
-        self.run(self._noise(1), alone=True)
+        self.run(sample_pixels(self.card.resize)[:1], alone=True)
         if self.gpus:
-            with self._as_model_error():
-                self.gpus.warm_up()
+            self.gpus.warm_up()
 
     def file_is_unchanged(self) -> bool:
         """Whether `path` still holds the model that was loaded."""
         return stamp_of(self.path) == self._stamp
 
-    @cached_property
-    def _wide_session(self) -> InferenceSession:
-        """onnxruntime fixes the thread count for each session, so a lone run needs a second one.
+    @functools.cached_property
+    def _wide_session(self) -> Session:
+        """Engines fix the thread count for each session, so a lone run needs a second one.
 
         One session for both would serve 7 to 20% fewer images a second under load.
         """
-        return open_session(self.path, "cpu", threads=self.cores) if self.file_is_unchanged() else self._session
+        return self._with_threads(self.cores) if self._with_threads and self.file_is_unchanged() else self._session
 
     def _score_batch(
-        self, images: Sequence[ImageSource], max_megapixels: float, alone: bool = False
+        self, images: Sequence[ImageSource], decode: Callable[[ImageSource], Pixels], alone: bool = False
     ) -> list[Probabilities | ImageError]:
-        decoded: list[Pixels | ImageError] = []
-        with self._decoding_turn if self._decodes_are_quick else contextlib.nullcontext():
-            started = time.perf_counter()
-            for image in images:
-                try:
-                    decoded.append(to_pixels(image, self.card.resize, max_megapixels))
-                except ImageError as error:
-                    decoded.append(error)
-            self._decodes_are_quick = time.perf_counter() - started < QUICK_DECODE_S * len(images)
-        good = [pixels for pixels in decoded if not isinstance(pixels, ImageError)]
-        rows = iter(self.run(np.array(good), alone) if good else ())
-        return [outcome if isinstance(outcome, ImageError) else next(rows) for outcome in decoded]
+        with contextlib.ExitStack() as decoding:
+            if self._decodes_are_quick:
+                decoding.enter_context(self._decoding_turn)
 
-    def _run(self, session: InferenceSession, pixels: Pixels, options: object = None) -> Probabilities:
-        with self._as_model_error():
-            probabilities: Probabilities = (
-                self.gpus.run(pixels) if self.gpus else session.run([OUTPUT_NAME], {INPUT_NAME: pixels}, options)[0]
-            )
+            def run(pixels: Pixels) -> Probabilities:
+                decoding.close()
+                return self.run(pixels, alone)
+
+            result = process_batch(images, decode, run)
+        self._decodes_are_quick = sum(result.decode_s) < QUICK_DECODE_S * len(images)
+        outcomes: list[Probabilities | ImageError] = []
+        for outcome in result.outcomes:
+            if not isinstance(outcome, np.ndarray | ImageError):
+                raise outcome
+            outcomes.append(outcome)
+        return outcomes
+
+    def _run(self, run: Callable[[Pixels], Probabilities], pixels: Pixels) -> Probabilities:
+        try:
+            probabilities = run(pixels)
+        except ModelError as error:
+            raise ModelError(f"{self.path.name} failed to run: {error}") from None
         if probabilities.shape != (len(pixels), len(self.card.labels)):
             raise ModelError(
                 f"{self.path.name} gave an output of shape {list(probabilities.shape)} "
@@ -203,26 +214,22 @@ class Classifier:
             raise ModelError(f"{self.path.name} gave a probability that is not a finite number")
         return probabilities
 
-    @contextlib.contextmanager
-    def _as_model_error(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # onnxruntime's errors share no base class
-            raise ModelError(f"{self.path.name} failed to run: {one_line(error)}") from None
-
-    def _noise(self, count: int) -> Pixels:
-        shape = (count, *self.card.resize.shape)
-        return np.frombuffer(random.Random(0).randbytes(math.prod(shape)), np.uint8).reshape(shape)
-
-    def _check(self) -> float:
-        """Check the output on a batch of noise, and return the seconds that one image takes on one core."""
-        noise = self._noise(2)
-        total = self._run(self._session, noise, then_free_scratch_memory()).sum(axis=1)
-        if not np.allclose(total, 1, atol=0.01):
-            raise ModelError(f"{self.path.name} gave probabilities that sum to {total[0]:.4g}, not 1")
+    def _time(self, pixels: Pixels) -> float:
         times: list[float] = []
         while len(times) < 10 and sum(times) < 0.03:  # the fastest run is the one that nothing disturbed
             start = time.perf_counter()
-            self._run(self._session, noise[:1])
+            self.run(pixels)
             times.append(time.perf_counter() - start)
         return min(times)
+
+
+def _open(path: Path) -> tuple[OnnxRuntimeSession, ModelCard]:
+    try:
+        session = OnnxRuntimeSession(path)
+        if METADATA_KEY not in session.metadata:
+            raise NotAModelFileError(f"{path} has no convserve model card")
+    except NotAModelFileError as error:
+        from convserve.model.export_advice import export_advice  # it needs onnx, which a server otherwise does without
+
+        raise ModelError(f"{error}; {export_advice(path)}") from None
+    return session, ModelCard.from_metadata(session.metadata, path)

@@ -1,4 +1,4 @@
-"""A lane for each GPU, which runs whatever the decoding threads have made ready as one batch."""
+"""A thread for each GPU, which runs whatever the decoding threads have made ready as one batch."""
 
 import contextlib
 import threading
@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from convserve.errors import ModelError, one_line
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME, OUTPUT_NAME
+from convserve.runtime.batch import run_isolating
 from convserve.runtime.session import InferenceSession, Probabilities
 
 # A GPU plans its convolutions anew for each shape that it meets, so batches are padded to these few.
@@ -26,8 +28,10 @@ class _Job(NamedTuple):
 class Gpus:
     """One session for each GPU. `run` may be called from any number of threads."""
 
-    def __init__(self, sessions: Sequence[InferenceSession], shape: tuple[int, int, int]) -> None:
-        self._sessions, self._shape = sessions, shape
+    def __init__(
+        self, sessions: Sequence[InferenceSession], shape: tuple[int, int, int], precision: str = "fp32"
+    ) -> None:
+        self._sessions, self._shape, self.precision = sessions, shape, precision
         self._free: SimpleQueue[InferenceSession] = SimpleQueue()
         for session in sessions:
             self._free.put(session)
@@ -41,7 +45,7 @@ class Gpus:
         """Before any other use."""
         for session in self._sessions:
             for size in BATCH_SIZES:
-                _run_padded(session, np.zeros((size, *self._shape), np.uint8))
+                _run_padded(session, [np.zeros((size, *self._shape), np.uint8)])
         self._run_sizes.clear()
 
     def run(self, pixels: Pixels) -> Probabilities:
@@ -70,34 +74,35 @@ class Gpus:
             self._free.put(session)
 
     def _answer(self, session: InferenceSession, jobs: list[_Job]) -> None:
-        try:
-            rows = _run_padded(session, np.concatenate([job.pixels for job in jobs]))
-        except Exception as error:  # onnxruntime's errors share no base class
-            if len(jobs) > 1:  # find out which are to blame
-                for job in jobs:
-                    self._answer(session, [job])
-            else:
+        def run_joined(some: Sequence[_Job]) -> list[Probabilities]:
+            rows = _run_padded(session, [job.pixels for job in some])
+            self._run_sizes.append(len(rows))
+            return np.split(rows, np.cumsum([len(job.pixels) for job in some[:-1]], dtype=int))
+
+        for job, outcome in zip(jobs, run_isolating(run_joined, jobs), strict=True):
+            if isinstance(outcome, Exception):
                 self.lost = not self._works(session)
-                jobs[0].answer.set_exception(error)
-            return
-        self._run_sizes.append(len(rows))
-        for job in jobs:
-            job.answer.set_result(rows[: len(job.pixels)])
-            rows = rows[len(job.pixels) :]
+                job.answer.set_exception(outcome)
+            else:
+                job.answer.set_result(outcome)
 
     def _works(self, session: InferenceSession) -> bool:
-        with contextlib.suppress(Exception):
-            _run_padded(session, np.zeros((1, *self._shape), np.uint8))
+        with contextlib.suppress(ModelError):
+            _run_padded(session, [np.zeros((1, *self._shape), np.uint8)])
             return True
         return False
 
 
-def _run_padded(session: InferenceSession, pixels: Pixels) -> Probabilities:
-    size = next(size for size in BATCH_SIZES if size >= len(pixels))
-    padded = np.resize(pixels, (size, *pixels.shape[1:])) if size > len(pixels) else pixels
-    binding = session.io_binding()
-    binding.bind_cpu_input(INPUT_NAME, padded)  # copies the bytes, a quarter of what floats would be, to the GPU
-    binding.bind_output(OUTPUT_NAME)
-    session.run_with_iobinding(binding)
-    probabilities: Probabilities = binding.copy_outputs_to_cpu()[0]
+def _run_padded(session: InferenceSession, parts: Sequence[Pixels]) -> Probabilities:
+    try:
+        pixels = np.concatenate(parts)
+        size = next(size for size in BATCH_SIZES if size >= len(pixels))
+        padded = np.resize(pixels, (size, *pixels.shape[1:])) if size > len(pixels) else pixels
+        binding = session.io_binding()
+        binding.bind_cpu_input(INPUT_NAME, padded)  # copies the bytes, a quarter of what floats would be, to the GPU
+        binding.bind_output(OUTPUT_NAME)
+        session.run_with_iobinding(binding)
+        probabilities: Probabilities = binding.copy_outputs_to_cpu()[0]
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise ModelError(one_line(error)) from None
     return probabilities[: len(pixels)]

@@ -1,84 +1,104 @@
 """onnxruntime sessions. This is the only module that imports onnxruntime, after `convserve` turned telemetry off."""
 
+import contextlib
 import functools
+import io
 import os
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Protocol
 
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 from onnxruntime import InferenceSession as InferenceSession
 
-from convserve.errors import DeviceError, ModelError, one_line
-from convserve.runtime.devices import Device as Device
+from convserve.errors import DeviceError, ModelError, NotAModelFileError, one_line
+from convserve.model.card import INPUT_NAME
+from convserve.runtime.devices import Device
 
 Probabilities = NDArray[np.float32]
 ModelSource = str | os.PathLike[str] | bytes
 
 _CPU, _CUDA, _WEBGPU = "CPUExecutionProvider", "CUDAExecutionProvider", "WebGpuExecutionProvider"
-_DEVICES: dict[str, Device] = {_CPU: "cpu", _CUDA: "cuda", _WEBGPU: "webgpu"}
+_INTEGER_OPERATORS = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"}
 
 # Covers a program that imported onnxruntime before convserve.
 onnxruntime.disable_telemetry_events()
 
 
+class Session(Protocol):
+    """A model on some engine and device. It may be shared by threads."""
+
+    @property
+    def precision(self) -> str:
+        """Of most of its arithmetic: fp32, bf16, fp16 or int8."""
+
+    def run(self, pixels: NDArray[np.uint8]) -> Probabilities:
+        """uint8 [N, H, W, C] to the model's output. Raises ModelError."""
+
+
+class OnnxRuntimeSession:
+    """The reference: onnxruntime on the CPU, using `threads` cores for each run."""
+
+    def __init__(self, model: ModelSource, threads: int = 1) -> None:
+        self._session = open_session(model, threads=threads)
+        self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+        self._output = [self._session.get_outputs()[0].name]
+        parts = self._session.get_provider_graph_assignment_info()
+        operators = {node.op_type for part in parts for node in part.get_nodes()}
+        self.precision = "int8" if operators & _INTEGER_OPERATORS else "fp32"
+
+    def run(self, pixels: NDArray[np.uint8], free_scratch_memory: bool = False) -> Probabilities:
+        """Left alone, the arena that holds activations keeps its peak."""
+        options = None
+        if free_scratch_memory:
+            options = onnxruntime.RunOptions()
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        try:
+            output: Probabilities = self._session.run(self._output, {INPUT_NAME: pixels}, options)[0]
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise ModelError(one_line(error)) from None
+        return output
+
+
 def open_session(model: ModelSource, device: Device = "cpu", threads: int = 1, gpu: int = 0) -> InferenceSession:
     """A session on any ONNX file, or its bytes, that uses `threads` cores for each run.
 
-    `auto` takes CUDA where it works. A GPU that is asked for by name raises DeviceError wherever onnxruntime would
-    quietly use the CPU, for the whole model or for its convolutions.
+    A GPU raises DeviceError wherever onnxruntime would quietly use the CPU, for the model or for its convolutions.
     """
-    if device not in get_args(Device):
-        raise DeviceError(f"the device is {device!r}; choose one of {', '.join(get_args(Device))}")
     name = "the model" if isinstance(model, bytes) else os.fspath(model)
     if not isinstance(model, bytes) and not Path(model).is_file():
         raise ModelError(f"{name} is not a file")
-    cause = None
-    if device != "cpu":
-        try:
-            return _on_gpu(model, "cuda" if device == "auto" else device, gpu)
-        except ModuleNotFoundError:
-            raise
-        except Exception as error:  # onnxruntime's errors share no base class
-            cause = one_line(error)
     try:
-        session = InferenceSession(model, _options(threads), providers=[_CPU], enable_fallback=False)
-    except Exception as error:
+        if device == "cpu":
+            return InferenceSession(model, _options(threads), providers=[_CPU], enable_fallback=False)
+        with contextlib.redirect_stdout(io.StringIO()):  # its remarks on GPU libraries would end up in JSON and CSV
+            return _on_gpu(model, device, gpu)
+    except ModuleNotFoundError:
+        raise
+    except Exception as error:  # onnxruntime's errors share no base class
+        if device != "cpu":
+            raise DeviceError(one_line(error)) from None
         if "External data" in str(error):
-            from convserve.model.export_advice import export_advice
-
-            advice = "" if isinstance(model, bytes) else f"; {export_advice(Path(model))}"
-            raise ModelError(f"{name} keeps its weights in another file, but must be one whole file{advice}") from None
+            raise NotAModelFileError(f"{name} keeps its weights in another file, but must be one whole file") from None
         raise ModelError(f"{name} is not a usable ONNX model: {one_line(error)}") from None
-    if device not in ("auto", "cpu"):  # the file is sound, so the device is to blame
-        raise DeviceError(f"device {device} was asked for, but {name} cannot run on it: {cause}")
-    return session
 
 
-def then_free_scratch_memory() -> onnxruntime.RunOptions:
-    """Options for a run after which the CPU arena gives back what it holds; left alone, it keeps its peak."""
-    options = onnxruntime.RunOptions()
-    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-    return options
-
-
-def device_of(session: InferenceSession) -> Device:
-    return _DEVICES[session.get_providers()[0]]
+def has_cuda_support() -> bool:
+    return _CUDA in onnxruntime.get_available_providers()
 
 
 def _on_gpu(model: ModelSource, device: Device, gpu: int) -> InferenceSession:
     options, providers = _options(threads=1), None
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if device == "webgpu":
         options.add_provider_for_devices([_webgpu_adapter()], {})
-    elif _CUDA in onnxruntime.get_available_providers():
+    elif has_cuda_support():
         onnxruntime.preload_dlls()  # finds CUDA and cuDNN that pip installed
         providers = [(_CUDA, {"device_id": gpu}), _CPU]
     else:
         raise DeviceError("this onnxruntime has no CUDA support; replace it with onnxruntime-gpu (`make gpu`)")
     session = InferenceSession(model, options, providers=providers, enable_fallback=False)
-    if device_of(session) != device:
+    if session.get_providers()[0] == _CPU:
         raise DeviceError("onnxruntime could not load the device's libraries")
     # Shape arithmetic belongs on the CPU; the real work does not.
     on_cpu = [part for part in session.get_provider_graph_assignment_info() if part.ep_name == _CPU]
@@ -113,5 +133,6 @@ def _options(threads: int) -> onnxruntime.SessionOptions:
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", os.devnull)
     # Weights stay out of the arena, which could otherwise never shrink.
     options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     options.log_severity_level = 4  # its errors reach us as exceptions
     return options

@@ -65,7 +65,12 @@ def _front(first: ir.Model, shape: tuple[int, ...], crop: Size) -> ir.Model:
     start = (np.array(shape[:2]) - crop) // 2
     image = add_node(graph, "Slice", image, start, start + crop, [1, 2])
     if crop != (size := input_shape(first)[:2]):
-        image = add_node(graph, "Resize", image, None, None, size, axes=[1, 2], mode="linear")
+        # In float and channels first, as CUDA's Resize knows no other layout, and truncates its weights in uint8.
+        planes = add_node(graph, "Cast", add_node(graph, "Transpose", image, perm=[0, 3, 1, 2]), to=ir.DataType.FLOAT)
+        scales = np.array([1, 1, *((np.array(size) + 0.01) / crop)], np.float32)  # the output's size is rounded down
+        planes = add_node(graph, "Resize", planes, None, scales, mode="linear")
+        whole = add_node(graph, "Cast", add_node(graph, "Add", planes, np.float32(0.5)), to=ir.DataType.UINT8)
+        image = add_node(graph, "Transpose", whole, perm=[0, 2, 3, 1])
     graph.outputs.append(image)
     return ir.Model(graph, ir_version=first.ir_version, producer_name="convserve")
 

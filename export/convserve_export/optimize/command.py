@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from convserve.cli.options import DeviceOption
+from convserve.cli.options import DeviceOption, IncludeTrainingOption
 from convserve.errors import ConvserveError
 
 if TYPE_CHECKING:
@@ -14,11 +14,11 @@ if TYPE_CHECKING:
 
 def command(
     model: Annotated[Path, typer.Argument(help="A model file.")],
-    data: Annotated[Path, typer.Option(help="OptimizeData to score on: class folders, splits of them, or unlabelled.")],
+    data: Annotated[Path, typer.Option(help="Images to score on: whatever `eval` takes, or unlabelled ones.")],
     out: Annotated[Path, typer.Option(dir_okay=False, help="The model file to write.")],
     keep: Annotated[float, typer.Option(help="The share of the original's top-1 to keep.")] = 0.99,
     calibrate: Annotated[
-        Path | None, typer.Option(help="OptimizeData to calibrate on. Default: the train split, or a fifth of --data.")
+        Path | None, typer.Option(help="Images to calibrate on. Default: the train split, or a part of --data.")
     ] = None,
     agree: Annotated[float, typer.Option(help="Without labels: the share of answers that must stay the same.")] = 0.93,
     force: Annotated[bool, typer.Option("--force", help="Decide even on fewer than 300 scoring images.")] = False,
@@ -29,6 +29,7 @@ def command(
             help="Also try a cheap first stage that answers when it is sure: a smaller model, or a lower resolution.",
         ),
     ] = None,
+    include_training: IncludeTrainingOption = False,
     device: DeviceOption = "auto",
 ) -> None:
     """Write the fastest variant of a model that keeps its accuracy.
@@ -46,7 +47,16 @@ def command(
 
     first = None if cascade is None else int(cascade) if cascade.isdecimal() else Path(cascade)
     record = optimize(
-        model, data, out, calibrate=calibrate, keep=keep, agree=agree, force=force, cascade=first, device=device
+        model,
+        data,
+        out,
+        calibrate=calibrate,
+        keep=keep,
+        agree=agree,
+        force=force,
+        include_training=include_training,
+        cascade=first,
+        device=device,
     )
     _show(record, out)
 

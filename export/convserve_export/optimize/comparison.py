@@ -9,18 +9,10 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from convserve.imaging.decode import Pixels
-from convserve.runtime.session import Probabilities
-from convserve_export.graph_edits import Floats
 from convserve_export.optimize.inference import BATCH, run, session_for
 
 FASTER = 0.98  # a smaller gain than this is lost in the timing noise
 _Z = 1.96
-
-
-def divergences(reference: Probabilities, outputs: Probabilities) -> Floats:
-    """Each image's Kullback-Leibler divergence, in nats. It moves long before a top-1 answer does."""
-    terms = reference * np.log((reference + 1e-12) / (outputs + 1e-12))
-    return np.asarray(np.maximum(terms.sum(axis=1), 0))
 
 
 def kept_share(original: NDArray[np.bool_], variant: NDArray[np.bool_]) -> tuple[float, tuple[float, float]]:

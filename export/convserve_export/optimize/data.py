@@ -1,18 +1,20 @@
-"""Which images calibrate and which score. No image does both, whatever it is called."""
+"""Which images calibrate and which score. None does both, and none that a model was trained on scores."""
 
-import hashlib
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from convserve.datasets import class_indices, class_samples, image_files, scoring_folder, split_folders
+from convserve.datasets import Dataset, Sample, UnlabelledError, class_indices, image_files, read_dataset
+from convserve.datasets.samples import UNSPLIT
 from convserve.errors import DataError, ImageError
+from convserve.evaluation.held_out import HeldOut, TrainingImageError, left_out_note, may_be_training_data
 from convserve.imaging.decode import Pixels
-from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ModelCard, ResizeRule
-from convserve.terminal import note
+from convserve.model.fingerprints import of_pixels
+from convserve.terminal import note, printable, progress
 from convserve_export.optimize.inference import in_parallel
 
 MOST_CALIBRATION = 256
@@ -20,63 +22,89 @@ MOST_CALIBRATION = 256
 
 @dataclass
 class OptimizeData:
-    """Calibration images are held as pixels. Scoring images, of any number, are read as they are needed."""
+    """Calibration images are held as pixels. Scoring images, of any number, are read again as they are needed."""
 
     rule: ResizeRule
     calibration: Pixels
-    calibration_folder: Path
-    scoring: list[Path]
-    scoring_folder: Path
+    calibration_name: str
+    scoring: list[Sample]
+    scoring_name: str
     truths: list[int] | None
-
-    def __post_init__(self) -> None:
-        self._used = set(map(_fingerprint, self.calibration))
-
-    def for_scoring(self, position: int) -> Pixels | None:
-        """None for an image that is unreadable, or that calibration has seen."""
-        pixels = _read(self.scoring[position], self.rule)
-        return None if pixels is None or _fingerprint(pixels) in self._used else pixels
+    may_be_trained_on: bool = False  # the scoring images
 
 
-def choose_images(data: Path, calibrate: Path | None, card: ModelCard) -> OptimizeData:
-    """Calibrate on `calibrate`, or the train split, or else a fifth of `data`. Score where `eval` does."""
-    folder = scoring_folder(data)
-    source = split_folders(calibrate or data).get("train", calibrate or folder)
-    scoring, truths = _labelled(folder, card)
+def choose_images(data: Path, calibrate: Path | None, card: ModelCard, include_training: bool = False) -> OptimizeData:
+    """Score where `eval` does. Calibrate on `calibrate`, or the train split, or else a part of `data`."""
+    dataset, labelled = _read(data, card)
+    if labelled:
+        class_indices(dataset.scoring_samples, card)  # an unknown class should show before any image is read
+    else:
+        note(f"No folder in {data} is named after a class, so variants are judged by agreement with the original.")
+    source = _read(calibrate, card)[0] if calibrate else dataset
+    split = "train" if "train" in source.splits else source.scoring_split
+    usable, trained_on = _sort_out(dataset.scoring_samples, HeldOut(card, include_training))
+    if trained_on:
+        note(left_out_note(len(trained_on)))
 
-    pool = _files(source)
-    count = max(1, len(pool) // 5) if source.samefile(folder) else len(pool)
-    drawn = random.Random(0).sample(pool, min(count, MOST_CALIBRATION))
-    pixels = [each for each in in_parallel(lambda path: _read(path, card.resize), drawn) if each is not None]
+    pool, draw = source.splits[split], random.Random(0).sample
+    if pool == dataset.scoring_samples:  # those that cannot score calibrate first, up to a fifth of all at least
+        missing = max(0, max(1, min(len(pool) // 5, MOST_CALIBRATION)) - len(trained_on))
+        pool = trained_on + [sample for sample, _ in draw(usable, min(missing, len(usable)))]
+    drawn, reader = draw(pool, min(len(pool), MOST_CALIBRATION)), HeldOut(card, include_training=True)
+    pixels = [each for each in in_parallel(lambda one: _try(reader, one), drawn) if isinstance(each, np.ndarray)]
     if not pixels:
-        raise DataError(f"none of the {len(drawn)} files drawn from {source} for calibration can be read")
-    return OptimizeData(card.resize, np.array(pixels), source, scoring, folder, truths)
+        raise DataError(f"none of the files drawn from {calibrate or data} for calibration can be read")
+
+    used = set(map(of_pixels, pixels))
+    if not (scoring := [sample for sample, fingerprint in usable if fingerprint not in used]):
+        raise DataError(
+            f"no image in {data} is left to score on: each is unreadable, trained on or used for calibration; "
+            "give images that the model has not seen"
+        )
+    if doubtful := may_be_training_data(card, dataset):
+        note(f"The model has no fingerprints of its training images, and {data} seems to hold them.")
+    return OptimizeData(
+        card.resize,
+        np.array(pixels),
+        printable(source.describe(split)),
+        scoring,
+        printable(dataset.describe(dataset.scoring_split)),
+        class_indices(scoring, card) if labelled else None,
+        doubtful or include_training,
+    )
 
 
-def _labelled(folder: Path, card: ModelCard) -> tuple[list[Path], list[int] | None]:
-    """OptimizeData count as labelled once any of their folders is named after a class. Then every folder must be."""
-    files = _files(folder)
-    folders = {path.relative_to(folder).parts[0] for path in files if path.parent != folder}
-    if folders.isdisjoint([*card.labels, *(card.class_ids or ())]):
-        note(f"No folder in {folder} is named after a class, so variants are judged by agreement with the original.")
-        return files, None
-    samples = class_samples(folder)
-    return [sample.path for sample in samples], class_indices(samples, card)
-
-
-def _files(folder: Path) -> list[Path]:
-    if not (files := list(image_files(folder))):
-        raise DataError(f"{folder} has no images")
-    return files
-
-
-def _read(path: Path, rule: ResizeRule) -> Pixels | None:
+def _read(data: Path, card: ModelCard) -> tuple[Dataset, bool]:
+    """The data, and whether it is labelled. Folders are once any is named after a class; then every one must be."""
     try:
-        return to_pixels(path, rule)
+        dataset = read_dataset(data, card.class_names)
+        if not data.is_dir() or {sample.name for sample in dataset.scoring_samples} & set(card.class_names):
+            return dataset, True
+        if UNSPLIT not in dataset.splits:
+            return dataset, False
+    except UnlabelledError:
+        pass
+    if not (samples := [Sample(path, "") for path in image_files(data)]):
+        raise DataError(f"{data} has no images")
+    return Dataset(data.resolve().name, {UNSPLIT: samples}), False
+
+
+def _sort_out(samples: Sequence[Sample], reader: HeldOut) -> tuple[list[tuple[Sample, bytes]], list[Sample]]:
+    """The samples that can score, with their fingerprints, and those that the model was trained on."""
+    usable, trained_on = [], []
+    outcomes = progress(in_parallel(lambda sample: _try(reader, sample), samples), len(samples), "Reading images")
+    for outcome, sample in zip(outcomes, samples, strict=True):
+        if isinstance(outcome, TrainingImageError):
+            trained_on.append(sample)
+        elif isinstance(outcome, ImageError):
+            note(f"Skipped {sample.path}: {outcome}")
+        else:
+            usable.append((sample, of_pixels(outcome)))
+    return usable, trained_on
+
+
+def _try(reader: HeldOut, sample: Sample) -> Pixels | ImageError:
+    try:
+        return reader.pixels(sample.source)
     except ImageError as error:
-        note(f"Skipped {path}: {error}")
-        return None
-
-
-def _fingerprint(pixels: Pixels) -> bytes:
-    return hashlib.sha256(pixels.tobytes()).digest()
+        return error

@@ -1,7 +1,6 @@
-"""Running a graph as a loaded server does: on the CPU in one lane for each core, on a GPU in one lane."""
+"""Running a graph as a loaded server does: on the CPU in one thread for each core, on a GPU in one thread."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +11,9 @@ from convserve.cpus import cpu_budget
 from convserve.errors import ModelError, one_line
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME
+from convserve.model.subgraphs import serialised
 from convserve.runtime.devices import Device
+from convserve.runtime.parallel import map_in_order
 from convserve.runtime.session import InferenceSession, open_session
 
 T = TypeVar("T")
@@ -25,15 +26,12 @@ _MOST_THREADS = 8  # each holds a batch's activations
 
 def session_for(model: ir.Model, device: Device = "cpu") -> InferenceSession:
     """A session of one thread, as in a server's lane."""
-    return open_session(ir.to_proto(model).SerializeToString(), device)
+    return open_session(serialised(model), device)
 
 
 def in_parallel(work: Callable[[T], R], items: Sequence[T], device: Device = "cpu") -> Iterator[R]:
-    """`work` on every item, in order. Only one result for each lane waits in memory."""
-    lanes = min(cpu_budget(), _MOST_THREADS) if device == "cpu" else 1
-    with ThreadPoolExecutor(lanes) as pool:
-        for start in range(0, len(items), lanes):
-            yield from pool.map(work, items[start : start + lanes])
+    """`work` on every item, in order."""
+    return map_in_order(work, items, min(cpu_budget(), _MOST_THREADS) if device == "cpu" else 1)
 
 
 def batches(pixels: Pixels, size: int = BATCH) -> list[Pixels]:

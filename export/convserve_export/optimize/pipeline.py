@@ -7,25 +7,25 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from convserve.cli.outputs import check_output
 from convserve.cpus import cpu_budget
 from convserve.errors import ModelError
 from convserve.files import replacing
-from convserve.model.card import Accuracy, ModelCard, Optimization
+from convserve.model.card import ModelCard, Optimization
 from convserve.model.file import save_model
 from convserve.report import layer_report
 from convserve.runtime.classifier import Classifier
 from convserve.runtime.devices import Device
-from convserve.runtime.session import device_of, open_session
 from convserve.terminal import note
 from convserve_export.graph_edits import editable
 from convserve_export.optimize.cascade import FirstStage, cascades
 from convserve_export.optimize.cascade_graph import at_resolution
 from convserve_export.optimize.data import choose_images
 from convserve_export.optimize.inference import predict
-from convserve_export.optimize.scoring import choose, score
-from convserve_export.optimize.variants import Network, gpu_variants_of, stage_of, variants_of
+from convserve_export.optimize.scoring import FEWEST_IMAGES, choose, score, stated_accuracy
+from convserve_export.optimize.variants import Network, Variant, gpu_variants_of, stage_of, variants_of
 
-_OLDEST_OPSET = 18  # for Resize with axes
+_OLDEST_OPSET = 18  # the passes write their nodes in this form
 _LEAST_TOLERANCE = 0.002  # nats
 
 
@@ -38,6 +38,7 @@ def optimize(
     keep: float,
     agree: float,
     force: bool = False,
+    include_training: bool = False,
     cascade: Path | int | None = None,
     device: Device = "cpu",
 ) -> Optimization:
@@ -46,37 +47,50 @@ def optimize(
     `cascade` is a cheaper model with the same classes, or the shorter side at which to run `source` first.
     """
     paths = [source, cascade] if isinstance(cascade, Path) else [source]
+    check_output("--out", out, "model", paths)
     cards = [_card(path) for path in paths]
-    device = device_of(open_session(source, device))
+    probe = Classifier(source, device, engine="onnxruntime")
+    note(*probe.notes)
+    device = probe.device
+    del probe
     if device != "cpu" and cascade is not None:
         raise ModelError(
             f"a cascade varies its second batch's size, which {device} would plan anew each time; "
             "leave out --cascade, or add --device cpu"
         )
-    if out.exists() and any(map(out.samefile, paths)):
-        raise ModelError(f"--out {out} is also an input, which would be lost; choose another name")
     card, models = cards[0], _load(paths)
     first = None
     if isinstance(cascade, Path):
         _check_same_task(cascade, cards[1], card)
+        card.trained_on = [*(card.trained_on or ()), *(cards[1].trained_on or ())] or None
         first = FirstStage(cascade.name, cascade, models[1])
     elif cascade is not None:
         first = _smaller(source, models[0], card, cascade)
-    splits = choose_images(data, calibrate, card)
+    splits = choose_images(data, calibrate, card, include_training)
     labelled = splits.truths is not None
     required = keep if labelled else agree
 
+    can_tell = force or len(splits.scoring) >= FEWEST_IMAGES
+    if not can_tell:
+        note(
+            f"Only {len(splits.scoring)} images can score, and it takes {FEWEST_IMAGES} to tell whether accuracy "
+            "holds, so only exact rewrites are tried. Give more images, or pass --force."
+        )
     with replacing(out) as draft:
-        draft.touch()  # a folder that cannot be written should show now, not after minutes of work
-        note(f"Calibrating {source.name} on {len(splits.calibration)} images from {splits.calibration_folder}")
+        note(f"Calibrating {source.name} on {len(splits.calibration)} images from {splits.calibration_name}")
         network = Network(models[0], splits.calibration, predict(models[0], splits.calibration))
         # A divergence of x nats tends to cost well under x of the top-1.
         tolerance = max(1 - keep, _LEAST_TOLERANCE)
-        variants = variants_of(network, tolerance) if device == "cpu" else gpu_variants_of(network, tolerance, device)
-        if first:
+        if device == "cpu":
+            variants = variants_of(network, tolerance, exact_only=not can_tell)
+        else:
+            variants = (
+                gpu_variants_of(network, tolerance, device) if can_tell else [Variant("fp32", models[0], exact=True)]
+            )
+        if first and can_tell:
             note(f"Calibrating the first stage, {first.name}")
             variants += cascades(first, source, network, variants, required, labelled)
-        note(f"Scoring {len(variants)} variants on {splits.scoring_folder}, on the {device} device")
+        note(f"Scoring {len(variants)} variants on {splits.scoring_name}, on the {device} device")
         trials, images = score(variants, splits, device)
         best, reason = choose(trials, {each.name for each in variants if each.exact}, required, images, force)
         chosen = next(each for each in variants if each.name == best.name)
@@ -87,20 +101,15 @@ def optimize(
             reason=reason,
             criterion="kept" if labelled else "agreement",
             required=required,
-            data=splits.scoring_folder.resolve().name,
+            data=splits.scoring_name,
             images=images,
-            calibration_data=splits.calibration_folder.resolve().name,
+            calibration_data=splits.calibration_name,
             calibration_images=len(splits.calibration),
             machine=f"{platform.machine()}, {cpu_budget()} cores",
             device=device,
             trials=trials,
         )
-        if best.top1 is not None:
-            card.accuracy = Accuracy(
-                top1=best.top1, images=images, data=card.optimization.data, confidence=best.confidence
-            )
-        elif not chosen.exact:
-            card.accuracy = None  # it was the original's
+        card.accuracy = stated_accuracy(card, best, trials[0], chosen.exact, splits)
         if chosen is variants[0]:
             save_model(onnx.load(source), card, draft)
         else:
@@ -111,7 +120,7 @@ def optimize(
 
 
 def _card(path: Path) -> ModelCard:
-    card = Classifier(path, "cpu").card
+    card = Classifier(path, "cpu", engine="onnxruntime").card
     if card.stages and not card.optimization:
         raise ModelError(f"{path} loops over its images, which hides its layers; give its source an open batch size")
     if card.stages:

@@ -8,10 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve.errors import DataError, ModelError
-from convserve.model.card import VariantResult
+from convserve.imaging.preprocess import to_pixels
+from convserve.model.card import Accuracy, ModelCard, VariantResult
+from convserve.runtime.agreement import divergences
 from convserve.runtime.devices import Device
 from convserve.terminal import note, progress
-from convserve_export.optimize.comparison import FASTER, divergences, kept_share, wilson_interval
+from convserve_export.optimize.comparison import FASTER, kept_share, wilson_interval
 from convserve_export.optimize.data import OptimizeData
 from convserve_export.optimize.inference import batches_for, in_parallel, run, session_for
 from convserve_export.optimize.variants import Variant
@@ -29,20 +31,16 @@ def score(variants: Sequence[Variant], splits: OptimizeData, device: Device = "c
     for session in sessions:  # a first run sets up memory
         run(session, batches_for(splits.calibration, device)[0])
 
-    def turn(start: int) -> tuple[NDArray[Any], ...] | None:
-        """The images' positions, and [variants, images] of answers, confidences, divergences and seconds."""
-        read = {at: splits.for_scoring(at) for at in range(start, min(start + _TURN, len(splits.scoring)))}
-        usable = {at: pixels for at, pixels in read.items() if pixels is not None}
-        if not usable:
-            return None
-        work, outputs, seconds = batches_for(np.array(list(usable.values())), device), [], []
+    def turn(start: int) -> tuple[NDArray[Any], ...]:
+        """[variants, images] of answers, confidences, divergences and seconds."""
+        usable = [to_pixels(sample.source, splits.rule) for sample in splits.scoring[start : start + _TURN]]
+        work, outputs, seconds = batches_for(np.array(usable), device), [], []
         for session in sessions:
             began = time.perf_counter()
             outputs.append(np.concatenate([run(session, batch)[0] for batch in work])[: len(usable)])
             seconds.append([(time.perf_counter() - began) / sum(map(len, work))] * len(usable))
         apart = [divergences(outputs[0], each) for each in outputs]
         return (
-            np.array(list(usable)),
             np.argmax(outputs, axis=2),
             np.max(outputs, axis=2),
             np.array(apart),
@@ -50,15 +48,11 @@ def score(variants: Sequence[Variant], splits: OptimizeData, device: Device = "c
         )
 
     starts = range(0, len(splits.scoring), _TURN)
-    turns = [each for each in progress(in_parallel(turn, starts, device), len(starts), "Scoring") if each]
-    if not turns:
-        raise DataError(
-            f"no image in {splits.scoring_folder} is left to score on: each is unreadable or used for calibration"
-        )
-    positions, answers, sureness, apart, seconds = (np.hstack(parts) for parts in zip(*turns, strict=True))
-    right = None if splits.truths is None else answers == np.array(splits.truths)[positions]
+    turns = progress(in_parallel(turn, starts, device), len(starts), "Scoring")
+    answers, sureness, apart, seconds = (np.hstack(parts) for parts in zip(*turns, strict=True))
+    right = None if splits.truths is None else answers == np.array(splits.truths)
     if right is not None and not right[0].any():
-        raise DataError(f"the original gets no image in {splits.scoring_folder} right; check the folders' names")
+        raise DataError(f"the original gets no image in {splits.scoring_name} right; check the folders' names")
 
     trials = []
     for row, variant in enumerate(variants):
@@ -69,7 +63,7 @@ def score(variants: Sequence[Variant], splits: OptimizeData, device: Device = "c
             note(f"{fault}, so it is ruled out.")
             continue
         agreement = float(np.mean(answers[row] == answers[0]))
-        top1, kept, interval = None, None, wilson_interval(agreement, len(positions))
+        top1, kept, interval = None, None, wilson_interval(agreement, len(splits.scoring))
         if right is not None:
             top1, (kept, interval) = float(right[row].mean()), kept_share(right[0], right[row])
         trials.append(
@@ -85,7 +79,7 @@ def score(variants: Sequence[Variant], splits: OptimizeData, device: Device = "c
                 interval=interval if row else (1, 1),
             )
         )
-    return trials, len(positions)
+    return trials, len(splits.scoring)
 
 
 def choose(
@@ -118,3 +112,23 @@ def choose(
     if best.interval[0] < required:
         reason += f" The interval reaches below {required:.1%}; more scoring images would narrow it."
     return best, reason
+
+
+def stated_accuracy(
+    card: ModelCard, best: VariantResult, original: VariantResult, exact: bool, splits: OptimizeData
+) -> Accuracy | None:
+    """What the card says of a chosen variant. Only new evidence replaces what it said of the original.
+
+    That takes more images than the old figure had, and a model that knows them not to be its training images.
+    Otherwise the old figure loses what the variant lost, and gains nothing.
+    """
+    before, images = card.accuracy, len(splits.scoring)
+    if best.top1 is None or best.kept is None:
+        return before if exact else None
+    if not splits.may_be_trained_on and (before is None or (card.trained_on and images > before.images)):
+        return Accuracy(top1=best.top1, images=images, data=splits.scoring_name, confidence=best.confidence)
+    if before is None or exact:
+        return before
+    change = (best.confidence or 1) / (original.confidence or 1)
+    confidence = before.confidence and min(1.0, before.confidence * change)
+    return before.model_copy(update={"top1": before.top1 * min(1, best.kept), "confidence": confidence})

@@ -9,12 +9,14 @@ import onnx_ir as ir
 from convserve.errors import DeviceError, ModelError
 from convserve.imaging.decode import Pixels
 from convserve.model.card import Stage
+from convserve.model.subgraphs import extract
 from convserve.report import layer_report
+from convserve.runtime.agreement import divergences
 from convserve.runtime.devices import Device
 from convserve.runtime.session import Probabilities
 from convserve.terminal import note, progress
-from convserve_export.graph_edits import input_shape, name_of, up_to
-from convserve_export.optimize.comparison import FASTER, divergences, seconds_per_image
+from convserve_export.graph_edits import input_shape, name_of
+from convserve_export.optimize.comparison import FASTER, seconds_per_image
 from convserve_export.optimize.inference import predict
 from convserve_export.optimize.passes.channels import drop_dead_channels, equalise
 from convserve_export.optimize.passes.fp16 import SUMMING, Fp16Converter
@@ -57,7 +59,7 @@ def stage_of(name: str, source: Path, model: ir.Model, share: float = 1.0) -> St
     return Stage.model_validate({"name": name, "share": share, "report": report})
 
 
-def variants_of(network: Network, tolerance: float | None) -> list[Variant]:
+def variants_of(network: Network, tolerance: float | None, exact_only: bool = False) -> list[Variant]:
     """The original, its exact rewrite if that is faster, and int8.
 
     If int8 diverges by more than `tolerance` nats, there is a further one with its most sensitive layers in float.
@@ -67,6 +69,8 @@ def variants_of(network: Network, tolerance: float | None) -> list[Variant]:
     stems = {_FOLDED: fold_stem(pruned.model), _BLOCKS: fold_stem(pruned.model, blocks=True)}
     rewritten = _fastest(pruned, stems, network.pixels)
     variants = [original] if rewritten is original else [original, rewritten]
+    if exact_only:
+        return variants
     if not quantisable(pruned.model):
         note("There is no int8 variant: the model has no float32 Conv, Gemm or MatMul before its last layer.")
         return variants
@@ -104,7 +108,7 @@ def _with_int8_stem(start: Variant, pixels: Pixels) -> Variant:
 
     def front(model: ir.Model) -> ir.Model:
         second = layers_and_projections(model)[1]
-        return Quantiser(up_to(model, [name_of(second.node.outputs[0])]), pixels[:2]).build()
+        return Quantiser(extract(model, [name_of(second.node.outputs[0])]), pixels[:2]).build()
 
     stems = {step: fold_stem(start.model, step == _BLOCKS, whole_numbers=True) for step in (_FOLDED, _BLOCKS)}
     options = {step: model for step, model in stems.items() if model is not None}

@@ -99,7 +99,8 @@ def test_few_images_keep_fp32_unless_forced(source, data, pictures, tmp_path):
 
 @pytest.mark.usefixtures("last_variant_wins")
 def test_unlabelled_images_are_judged_by_agreement(source, data, tmp_path, capsys):
-    shutil.copytree(data / "val", tmp_path / "loose" / "holiday")
+    for folder in (data / "val").iterdir():
+        shutil.copytree(folder, tmp_path / "loose" / "holiday", dirs_exist_ok=True)
     (tmp_path / "loose" / "broken.jpg").write_bytes(b"no image")
     record = optimize(source, tmp_path / "loose", tmp_path / "fast.onnx", calibrate=data, keep=1)
     assert (record.chosen, record.criterion, record.required, record.images) == ("int8", "agreement", 0.93, 300)
@@ -112,7 +113,7 @@ def test_a_copy_of_a_calibration_image_is_not_scored(source, class_folders, tmp_
     for path in calibrate.glob("*/*.png"):
         shutil.copy(path, next(data.iterdir()) / f"copy of {path.name}")
     chosen = choose_images(data, calibrate, Classifier(source).card)
-    scored = [path.name for at, path in enumerate(chosen.scoring) if chosen.for_scoring(at) is not None]
+    scored = [sample.path.name for sample in chosen.scoring]
     assert sorted(scored) == [f"2-{number}.png" for number in range(10)]
 
 
@@ -125,7 +126,7 @@ def test_a_model_with_nothing_to_gain_is_kept(colours, tmp_path):
 def test_bad_input_is_refused_and_loses_nothing(source, model_file, class_folders, data, tmp_path):
     out, few = tmp_path / "out" / "fast.onnx", class_folders(tmp_path / "few", 4)
     out.parent.mkdir()
-    out.write_bytes(b"an earlier result")
+    earlier = model_file(out).read_bytes()
     (tmp_path / "empty").mkdir()
     (tmp_path / "junk").mkdir()
     (tmp_path / "junk" / "one.jpg").write_bytes(b"no image")
@@ -134,7 +135,7 @@ def test_bad_input_is_refused_and_loses_nothing(source, model_file, class_folder
     for options, words in [
         ({"source": tmp_path / "junk" / "one.jpg"}, "not a usable ONNX model"),
         ({"out": source}, "also an input"),
-        ({"data": tmp_path / "nowhere"}, "not a folder"),
+        ({"data": tmp_path / "nowhere"}, "does not exist"),
         ({"data": tmp_path / "empty"}, "has no images"),
         ({"data": tmp_path / "typo"}, "no class called 'e'"),
         ({"calibrate": tmp_path / "junk"}, "can be read"),
@@ -147,7 +148,7 @@ def test_bad_input_is_refused_and_loses_nothing(source, model_file, class_folder
     ]:
         with pytest.raises(ConvserveError, match=words):
             optimize(**{"source": source, "data": data, "out": out, **options})
-    assert out.read_bytes() == b"an earlier result"
+    assert out.read_bytes() == earlier
     assert list(out.parent.iterdir()) == [out]
 
 

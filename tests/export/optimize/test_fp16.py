@@ -5,8 +5,8 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 from convserve import Classifier
+from convserve.runtime.agreement import divergences
 from convserve_export.optimize import scoring, variants
-from convserve_export.optimize.comparison import divergences
 from convserve_export.optimize.data import choose_images
 from convserve_export.optimize.inference import predict
 from convserve_export.optimize.passes.fp16 import SUMMING, Fp16Converter

@@ -3,7 +3,8 @@
 import numpy as np
 import onnx_ir as ir
 
-from convserve_export.graph_edits import Floats, add_node, input_shape, name_of, tidy, up_to
+from convserve.model.subgraphs import extract
+from convserve_export.graph_edits import Floats, add_node, input_shape, name_of, tidy
 from convserve_export.optimize.inference import predict
 from convserve_export.optimize.passes.weight_layers import WeightLayer, layers_of
 
@@ -63,7 +64,7 @@ def _normalisation(model: ir.Model, stem: WeightLayer, shape: tuple[int, int, in
     """Each channel's mean and scale, if the stem reads (pixels - mean) * scale. Probed, as exporters' nodes vary."""
     probes = np.random.default_rng(0).integers(0, 256, (4, *shape), np.uint8)
     probes[0], probes[1] = 0, 255
-    seen = predict(up_to(model, [name_of(stem.input)]), probes)
+    seen = predict(extract(model, [name_of(stem.input)]), probes)
     if seen.shape != probes.transpose(0, 3, 1, 2).shape:
         return None
     black, white = seen[:2, :, 0, 0].astype(np.float64)

@@ -1,0 +1,47 @@
+"""The check of every option that names a file to write. A slip of the keyboard must not cost anyone a file."""
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal
+
+from convserve.errors import ConvserveError, ModelError
+
+_PAGE_SIGNATURE = b"""<meta http-equiv="Content-Security-Policy" content="default-src 'none'"""
+
+
+def check_output(option: str, path: Path, kind: Literal["model", "page"], inputs: Iterable[Path | None] = ()) -> None:
+    """Raise unless `path` can be written, and is new, empty, or an earlier output of this kind that is no input.
+
+    Call it before the work, so that a refusal costs no time either.
+    """
+    if path.exists():
+        if not path.is_file():
+            what = "a folder" if path.is_dir() else "a device or a pipe"
+            raise ConvserveError(f"{option} {path} is {what}; give the name of a file")
+        if any(each is not None and each.exists() and each.samefile(path) for each in inputs):
+            raise ConvserveError(f"{option} {path} is also an input, which would be lost; choose another name")
+        if path.stat().st_size and not (_is_model if kind == "model" else _is_page)(path):
+            raise ConvserveError(
+                f"{option} {path} exists and is not a convserve {kind}, so it would be lost; "
+                "choose another name, or remove it first"
+            )
+    nearest = next(folder for folder in path.absolute().parents if folder.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise ConvserveError(f"{option} {path} cannot be written in {nearest}: {error.strerror}") from None
+
+
+def _is_model(path: Path) -> bool:
+    from convserve.model.file import read_card, read_model  # onnx is slow to import
+
+    try:
+        return read_card(read_model(path)) is not None
+    except ModelError:
+        return False
+
+
+def _is_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _PAGE_SIGNATURE in file.read(2048)
