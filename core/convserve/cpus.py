@@ -1,4 +1,4 @@
-"""How many cores this process may really use."""
+"""How many cores this process may really use, and what they can do."""
 
 import math
 import os
@@ -9,6 +9,11 @@ def cpu_budget(root: Path = Path("/")) -> int:
     """The lesser of the affinity mask and the cgroup quota, rounded up. `os.cpu_count` sees neither."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([cores, *(math.ceil(quota) for quota in _quotas(root))])
+
+
+def has_bf16() -> bool:
+    """Whether this is an x86 CPU with bfloat16 arithmetic. Only Linux tells."""
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_read(Path("/proc/cpuinfo")).split())
 
 
 def _quotas(root: Path) -> list[float]:

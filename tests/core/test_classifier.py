@@ -139,5 +139,5 @@ def test_the_bundled_model_runs_in_stock_onnxruntime():
     card = json.loads(session.get_modelmeta().custom_metadata_map["convserve"])
     (probabilities,) = session.run(["probabilities"], {"image": np.zeros((3, 32, 32, 3), np.uint8)})
     assert probabilities.shape == (3, len(card["labels"])) == (3, 10)
-    assert card["accuracy"]["top1"] >= 0.85
+    assert card["accuracy"]["top1"] >= 0.90
     assert BUNDLED_MODEL.stat().st_size <= 3_000_000

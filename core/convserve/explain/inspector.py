@@ -66,8 +66,8 @@ class Inspector:
 
     @cached_property
     def _class_activation(self) -> ClassActivation | None:
-        is_cascade = len(self._card.stages or ()) > 1  # which has two heads, and either may answer
-        return None if is_cascade else ClassActivation.of(self._model, self._trace)
+        # A cascade has two heads, and either may answer.
+        return None if self._card.is_cascade else ClassActivation.of(self._model, self._trace)
 
     def _value_of(self, tensor: str, pixels: Pixels) -> Floats:
         graph = self._model.graph

@@ -109,6 +109,10 @@ class ModelCard(BaseModel):
         """All that data may call the classes."""
         return [*self.labels, *(self.class_ids or ())]
 
+    @property
+    def is_cascade(self) -> bool:
+        return len(self.stages or ()) > 1
+
     def need_source_graph(self, purpose: str) -> None:
         if self.stages:
             source = self.stages[-1].name  # an earlier stage of a cascade may be no file, as in "M.onnx at 160 px"

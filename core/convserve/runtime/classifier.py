@@ -6,8 +6,8 @@ import functools
 import itertools
 import os
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, overload
@@ -24,8 +24,9 @@ from convserve.model.card import METADATA_KEY, ModelCard
 from convserve.runtime.agreement import sample_pixels
 from convserve.runtime.batch import process_batch
 from convserve.runtime.devices import Device, Engine
-from convserve.runtime.engines import choose_backend
+from convserve.runtime.engines import choose_backend, seconds_per_image
 from convserve.runtime.gpus import Gpus
+from convserve.runtime.memory import release_freed_memory
 from convserve.runtime.parallel import map_in_order
 from convserve.runtime.session import OnnxRuntimeSession, Probabilities, Session
 
@@ -70,12 +71,12 @@ class Classifier:
         if not np.allclose(total, 1, atol=0.01):
             raise ModelError(f"{self.path.name} gave probabilities that sum to {total[0]:.4g}, not 1")
 
-        backend = choose_backend(self.path, self.card, reference, device, engine)
+        backend = choose_backend(self.path, self.card, reference, device, engine, self.cores)
         self.device, self.engine, self.notes = backend.device, backend.engine, backend.notes
         self._session, self._with_threads = backend.session, backend.with_threads
         self.precision = self._session.precision
         self.gpus = self._session if isinstance(self._session, Gpus) else None
-        self.seconds_per_image = self._time(samples[:1])
+        self.seconds_per_image = seconds_per_image([self._session], samples[:1], 0.03)[0]
         self.is_light = not self.gpus and self.seconds_per_image < LIGHT_MODEL_S
         self.batch_size = max(2, min(MAX_BATCH, int(BATCH_WORK_S / self.seconds_per_image)))
         self._decoding_turn, self._decodes_are_quick = threading.Lock(), False
@@ -149,8 +150,8 @@ class Classifier:
         It uses one core, as that gives most images a second when every core has its own batch. With `alone` the
         caller has nothing else to run, and this run takes all cores.
         """
-        spread = alone and self.cores > 1 and not self.is_light
-        return self._run((self._wide_session if spread else self._session).run, pixels)
+        spread = alone and self.cores > 1 and not self.is_light and self._wide_session.done()
+        return self._run((self._wide_session.result() if spread else self._session).run, pixels)
 
     def rank(self, probabilities: Probabilities, top_k: int) -> list[list[Prediction]]:
         """The `top_k` best of each row of float32 [N, classes]. Equal probabilities keep the labels' order."""
@@ -173,12 +174,26 @@ class Classifier:
         return stamp_of(self.path) == self._stamp
 
     @functools.cached_property
-    def _wide_session(self) -> Session:
-        """Engines fix the thread count for each session, so a lone run needs a second one.
+    def _wide_session(self) -> Future[Session]:
+        """Engines fix the thread count for each session, so a lone run needs a second one. No run waits for it.
 
         One session for both would serve 7 to 20% fewer images a second under load.
         """
-        return self._with_threads(self.cores) if self._with_threads and self.file_is_unchanged() else self._session
+
+        def open_wide() -> Session:
+            if self._with_threads and self.file_is_unchanged():
+                with contextlib.suppress(ModelError, OSError, MemoryError):  # lone runs then stay on one core
+                    session = self._with_threads(self.cores)
+                    session.run(sample_pixels(self.card.resize)[:1])
+                    if self.file_is_unchanged():
+                        return session
+            return self._session
+
+        opener = ThreadPoolExecutor(1, "wide-session")
+        opening = opener.submit(open_wide)
+        opening.add_done_callback(lambda _: release_freed_memory())
+        opener.shutdown(wait=False)
+        return opening
 
     def _score_batch(
         self, images: Sequence[ImageSource], decode: Callable[[ImageSource], Pixels], alone: bool = False
@@ -213,14 +228,6 @@ class Classifier:
         if not np.isfinite(probabilities).all():
             raise ModelError(f"{self.path.name} gave a probability that is not a finite number")
         return probabilities
-
-    def _time(self, pixels: Pixels) -> float:
-        times: list[float] = []
-        while len(times) < 10 and sum(times) < 0.03:  # the fastest run is the one that nothing disturbed
-            start = time.perf_counter()
-            self.run(pixels)
-            times.append(time.perf_counter() - start)
-        return min(times)
 
 
 def _open(path: Path) -> tuple[OnnxRuntimeSession, ModelCard]:

@@ -1,16 +1,28 @@
 """Choosing the device and the engine for a model. Nothing but the reference is trusted before it is compared."""
 
-from collections.abc import Callable
+import importlib.util
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import get_args
+from typing import NamedTuple, get_args
 
+from convserve.cpus import has_bf16
 from convserve.errors import DeviceError, ModelError
+from convserve.imaging.decode import Pixels
 from convserve.model.card import ModelCard
 from convserve.runtime.agreement import check_agreement, sample_pixels
+from convserve.runtime.cascade import CascadeSession
 from convserve.runtime.devices import Device, Engine, cuda_gpus
 from convserve.runtime.gpus import Gpus
-from convserve.runtime.session import OnnxRuntimeSession, Session, has_cuda_support, open_session
+from convserve.runtime.openvino_session import OpenVinoSession
+from convserve.runtime.session import ModelSource, OnnxRuntimeSession, Session, has_cuda_support, open_session
+
+# Under this cost for one image, batches on onnxruntime leave too little to gain to be worth OpenVINO's memory.
+WORTH_OPENVINO_S = 0.001
+CLEARLY_FASTER = 0.95  # nearer than this, the choice would change from one start to the next
+TIMING_S = 0.05  # for each network and engine
 
 
 @dataclass(frozen=True)
@@ -22,15 +34,40 @@ class Backend:
     notes: tuple[str, ...] = ()  # what a user should know about the choice
 
 
+class Networks(NamedTuple):
+    """A model's one network, or a cascade's two. Those are checked apart, as whichever answers hides the other."""
+
+    graphs: Sequence[ModelSource]
+    threshold: float | None = None
+
+    @classmethod
+    def of(cls, model: ModelSource, is_cascade: bool) -> "Networks":
+        if not is_cascade:
+            return cls([model])
+        from convserve.model.subgraphs import serialised, split_cascade  # onnx is slow to import
+
+        first, threshold, second = split_cascade(model)
+        return cls([serialised(first), serialised(second)], threshold)
+
+    def on_openvino(self, streams: int = 1, threads: int = 1) -> list[Session]:
+        with ThreadPoolExecutor(streams * threads) as pool:
+            return list(pool.map(lambda graph: OpenVinoSession(graph, streams, threads), self.graphs))
+
+    def joined(self, sessions: Sequence[Session]) -> Session:
+        return sessions[0] if self.threshold is None else CascadeSession(sessions[0], self.threshold, sessions[1])
+
+
+def has_openvino() -> bool:
+    return importlib.util.find_spec("openvino") is not None
+
+
 def choose_backend(
-    path: Path, card: ModelCard, reference: OnnxRuntimeSession, device: Device, engine: Engine
+    path: Path, card: ModelCard, reference: OnnxRuntimeSession, device: Device, engine: Engine, cores: int
 ) -> Backend:
     """What is asked for by name raises DeviceError if it cannot be had. `auto` falls back, and notes why."""
-    for kind, asked, known in (("device", device, get_args(Device)), ("engine", engine, get_args(Engine))):
-        if asked not in known:
-            raise DeviceError(f"the {kind} is {asked!r}; choose one of {', '.join(known)}")
-    gpu, why_not = (device, None) if device != "auto" else _suitable_device(card, reference)
-    if gpu != "cpu":
+    check_choice(device, engine)
+    gpu, why_not = _suitable_device(card, reference) if device == "auto" else (device, None)
+    if gpu != "cpu" and engine != "openvino":
         try:
             return Backend(gpu, "onnxruntime", _checked_gpus(path, card, reference, gpu))
         except (DeviceError, ModelError, ModuleNotFoundError) as error:
@@ -40,10 +77,68 @@ def choose_backend(
                 raise
             else:
                 raise DeviceError(f"device {device} was asked for, but {path} cannot run on it: {error}") from None
-    backend = Backend("cpu", "onnxruntime", reference, lambda threads: OnnxRuntimeSession(path, threads))
+    backend = _on_cpu(path, card, reference, engine, cores)
     if why_not and (gpu == "webgpu" or cuda_gpus()):
         return replace(backend, notes=(f"{path.name} runs on the CPU, because {why_not}.", *backend.notes))
     return backend
+
+
+def check_choice(device: Device, engine: Engine) -> None:
+    for kind, asked, known in (("device", device, get_args(Device)), ("engine", engine, get_args(Engine))):
+        if asked not in known:
+            raise DeviceError(f"the {kind} is {asked!r}; choose one of {', '.join(known)}")
+    if engine == "openvino" and device not in ("auto", "cpu"):
+        raise DeviceError(f"engine openvino is for the CPU, not for {device}; leave out --engine or --device")
+
+
+def seconds_per_image(sessions: Sequence[Session], pixels: Pixels, seconds: float = TIMING_S) -> list[float]:
+    """Each session's best time, with about `seconds` spent on each. They take turns, so that other work hits all."""
+    rounds: list[list[float]] = []
+    while not rounds or (len(rounds) < 20 and sum(map(sum, rounds)) < seconds * len(sessions)):
+        rounds.append([])
+        for session in sessions:
+            start = time.perf_counter()
+            session.run(pixels)
+            rounds[-1].append(time.perf_counter() - start)
+    return [min(times) / len(pixels) for times in zip(*rounds, strict=True)]
+
+
+def _on_cpu(path: Path, card: ModelCard, reference: OnnxRuntimeSession, engine: Engine, cores: int) -> Backend:
+    plain = Backend("cpu", "onnxruntime", reference, lambda threads: OnnxRuntimeSession(path, threads))
+    pixels = sample_pixels(card.resize)
+    if engine == "onnxruntime":
+        return plain
+    (cost_s,) = seconds_per_image([reference], pixels[:1], WORTH_OPENVINO_S * 10)
+    if engine == "auto" and cost_s < WORTH_OPENVINO_S:
+        return plain
+    if engine == "auto" and not has_openvino():
+        advice = f"This CPU has bf16, so {path.name} may run up to twice as fast with: pip install '.[openvino]'"
+        return replace(plain, notes=(advice,)) if has_bf16() else plain
+    try:
+        networks = Networks.of(path, card.is_cascade)
+        with ThreadPoolExecutor(1) as meanwhile:
+            compiling = meanwhile.submit(networks.on_openvino, streams=cores)
+            references = list(map(OnnxRuntimeSession, networks.graphs)) if card.is_cascade else [reference]
+            expected = [each.run(pixels) for each in references]
+        for session, output in zip(sessions := compiling.result(), expected, strict=True):
+            check_agreement(session.run, pixels, output)
+    except (DeviceError, ModelError) as error:
+        if engine == "openvino":
+            raise DeviceError(f"engine openvino was asked for, but {path} cannot run on it: {error}") from None
+        return replace(plain, notes=(f"{path.name} runs on onnxruntime, because OpenVINO cannot run it: {error}.",))
+    if engine == "auto":
+        shares = [stage.share for stage in card.stages or ()] or [1.0]
+        batch = pixels[: max(1, int(TIMING_S / 2 / cost_s))]  # only a quick model gains from a batch
+        times = [seconds_per_image(pair, batch) for pair in zip(references, sessions, strict=True)]
+        before, after = (sum(share * pair[side] for share, pair in zip(shares, times, strict=True)) for side in (0, 1))
+        if after > CLEARLY_FASTER * before:
+            return plain
+
+    def with_threads(threads: int) -> Session:
+        again = Networks.of(path, card.is_cascade)  # kept, a cascade's graphs would hold a copy of its weights
+        return again.joined(again.on_openvino(threads=threads))
+
+    return Backend("cpu", "openvino", networks.joined(sessions), with_threads)
 
 
 def _suitable_device(card: ModelCard, reference: OnnxRuntimeSession) -> tuple[Device, str | None]:
@@ -59,20 +154,17 @@ def _suitable_device(card: ModelCard, reference: OnnxRuntimeSession) -> tuple[De
 
 def _checked_gpus(path: Path, card: ModelCard, reference: OnnxRuntimeSession, device: Device) -> Gpus:
     """Every GPU, once it has run the model correctly. Missing kernels and libraries only show at a first run."""
+    shape, pixels = card.resize.shape, sample_pixels(card.resize)
     count = max(1, cuda_gpus()) if device == "cuda" else 1  # WebGPU drives one adapter in a process
     sessions = [open_session(path, device, gpu=gpu) for gpu in range(count)]
-    shape, pixels = card.resize.shape, sample_pixels(card.resize)
-    expected = reference.run(pixels)
-    if len(card.stages or ()) > 1:
-        # Whichever stage answers hides the other, and a margin near the threshold may fall on either side.
-        from convserve.model.subgraphs import serialised, split_cascade  # onnx is slow to import
-
-        first, _, second = split_cascade(path)
-        for stage in map(serialised, (first, second)):
-            check_agreement(
-                Gpus([open_session(stage, device)], shape).run, pixels, OnnxRuntimeSession(stage).run(pixels)
-            )
+    if card.is_cascade:
+        for graph in Networks.of(path, is_cascade=True).graphs:
+            stage = Gpus([open_session(graph, device)], shape)
+            check_agreement(stage.run, pixels, OnnxRuntimeSession(graph).run(pixels))
+        # With a margin near the threshold either stage may answer, so the other GPUs are held to the first.
         expected = Gpus(sessions[:1], shape).run(pixels)
+    else:
+        expected = reference.run(pixels)
     for session in sessions:
         check_agreement(Gpus([session], shape).run, pixels, expected)
     halved = card.optimization is not None and card.optimization.chosen.startswith("fp16")

@@ -9,9 +9,10 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from convserve.imaging.decode import Pixels
+from convserve.runtime.cascade import margins
 from convserve.runtime.session import Probabilities
 from convserve_export.graph_edits import Floats, input_shape
-from convserve_export.optimize.cascade_graph import Size, join, margins, seen_by
+from convserve_export.optimize.cascade_graph import Size, join, seen_by
 from convserve_export.optimize.comparison import seconds_per_image
 from convserve_export.optimize.inference import predict
 from convserve_export.optimize.variants import Network, Variant, stage_of, variants_of

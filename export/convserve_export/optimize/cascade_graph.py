@@ -5,17 +5,10 @@ import onnx_ir as ir
 
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME, OUTPUT_NAME
-from convserve.runtime.session import Probabilities
-from convserve_export.graph_edits import Floats, add_node, input_shape, name_of, tidy
+from convserve_export.graph_edits import add_node, input_shape, name_of, tidy
 from convserve_export.optimize.inference import predict
 
 Size = tuple[int, int]  # height and width
-
-
-def margins(probabilities: Probabilities) -> Floats:
-    """How sure each answer is: the lead of the likeliest class over the next."""
-    ranked = np.sort(probabilities, axis=1)
-    return np.asarray(ranked[:, -1] - ranked[:, -2])
 
 
 def join(first: ir.Model, crop: Size, threshold: float, second: ir.Model) -> ir.Model:

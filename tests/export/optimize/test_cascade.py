@@ -3,8 +3,9 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from convserve.runtime.cascade import margins
 from convserve_export.optimize.cascade import expected_losses, lowest_threshold
-from convserve_export.optimize.cascade_graph import at_resolution, join, margins, seen_by
+from convserve_export.optimize.cascade_graph import at_resolution, join, seen_by
 from convserve_export.optimize.inference import predict, run, session_for
 from convserve_export.optimize.passes.int8 import Quantiser
 
