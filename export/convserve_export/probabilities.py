@@ -43,6 +43,14 @@ def are_probabilities(scores: NDArray[Any], last_op: str, classes: int) -> bool:
     return bool(width > 1 and scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=2e-3))
 
 
+def describe_output(scores: NDArray[Any], already: bool) -> str:
+    if already:
+        return "Output: the source gives probabilities, so no softmax was added."
+    if scores.shape[1] == 1:
+        return "Output: the source gives one logit, so a softmax over 0 and that logit was added."
+    return "Output: the source gives logits, so a softmax was added."
+
+
 def as_probabilities(scores: NDArray[Any], already: bool) -> NDArray[np.float64]:
     """What the model file must answer, worked out apart from its graph."""
     scores = scores.astype(np.float64)

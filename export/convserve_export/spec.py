@@ -1,6 +1,7 @@
 """What must be known about a network besides its weights: its classes, and the pixels that it expects."""
 
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -9,8 +10,7 @@ from pydantic import JsonValue, ValidationError
 from convserve.errors import ModelError
 from convserve.model.card import ModelCard, ResizeRule, explain
 from convserve.model.labels import Labels
-
-_LARGEST_SIDE = 4096
+from convserve_export.size import Size, format_size
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class ExportSpec:
     """As a source publishes them, or as the user gives them. None is not known."""
 
     labels: Labels | None = None
-    size: tuple[int, int] | None = None  # height and width
+    size: Size | None = None
     channels: Literal[1, 3] | None = None
     resize: Literal["crop", "stretch"] | None = None
     crop_fraction: float | None = None
@@ -29,13 +29,18 @@ class ExportSpec:
 
     @classmethod
     def of(cls, rule: ResizeRule) -> Self:
-        return cls(None, (rule.height, rule.width), rule.channels, rule.mode, rule.crop_fraction, rule.filter)
+        return cls(None, (rule.width, rule.height), rule.channels, rule.mode, rule.crop_fraction, rule.filter)
 
     def merge(self, published: Self) -> Self:
-        """These facts, with their gaps filled from `published`."""
+        """This, with its gaps filled from `published`."""
         if self.resize not in (None, published.resize):  # the fraction belonged to the other mode
             published = replace(published, crop_fraction=None)
         return replace(published, **{key: value for key, value in vars(self).items() if value is not None})
+
+    def taken_from(self, published: Self) -> set[str]:
+        """The fields that `merge` fills."""
+        merged = vars(self.merge(published))
+        return {key for key, value in vars(self).items() if value is None and merged[key] is not None}
 
     def resolve(self, name: str, provenance: dict[str, JsonValue]) -> tuple[ModelCard, list[float], list[float]]:
         """The card, and a mean and a deviation for each channel. Labels, size and normalisation are never guessed."""
@@ -43,8 +48,8 @@ class ExportSpec:
             raise ModelError(self._missing(name))
         try:
             rule = ResizeRule(
-                height=self.size[0],
-                width=self.size[1],
+                width=self.size[0],
+                height=self.size[1],
                 channels=self.channels or 3,
                 mode=self.resize or "crop",
                 crop_fraction=1 if self.crop_fraction is None else self.crop_fraction,
@@ -61,7 +66,7 @@ class ExportSpec:
         normalised = self.mean and self.std
         gaps = {
             "what its classes are called": None if self.labels else "--labels FILE",
-            "what size of image it takes": None if self.size else "--size PIXELS",
+            "what size of image it takes": None if self.size else "--size WxH",
             "how its pixels are normalised": None if normalised else "--mean R,G,B --std R,G,B",
         }
         missing = {gap: option for gap, option in gaps.items() if option}
@@ -80,13 +85,25 @@ def crop_fraction(kept: int, scaled: int) -> float:
     return fraction if kept / fraction >= scaled else fraction - 1e-5
 
 
-def parse_size(text: str) -> tuple[int, int]:
-    """ "224", or height and width as in "240x320"."""
-    match = re.fullmatch(r"\s*(\d{1,9})(?:\s*[x,*\u00d7]\s*(\d{1,9}))?\s*", text.lower())
-    size = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
-    if not all(0 < side <= _LARGEST_SIDE for side in size):
-        raise ModelError(f"--size is {text!r}; give 224, or height and width as in 240x320, up to {_LARGEST_SIDE}")
-    return size
+def describe_input(
+    rule: ResizeRule, mean: Sequence[float], std: Sequence[float], bgr: bool, taken: Collection[str]
+) -> list[str]:
+    """The preprocessing as options, and which of them the source stated. `taken` names fields of ExportSpec."""
+
+    def numbers(values: Sequence[float]) -> str:
+        return ",".join(f"{value:.4g}".replace("0.003922", "1/255") for value in values)
+
+    options = {
+        "size": f"--size {format_size((rule.width, rule.height))}",
+        "resize": f"--resize {rule.mode}",
+        "crop_fraction": f"--crop-fraction {rule.crop_fraction:.4g}",
+        "filter": f"--filter {rule.filter}",
+        "mean": f"--mean {numbers(mean)}",
+        "std": f"--std {numbers(std)}",
+        **({"channels": "--grey"} if rule.channels == 1 else {"bgr": "--bgr" if bgr else "--rgb"}),
+    }
+    stated = [text for field, text in ({"labels": "the labels"} | options).items() if field in taken]
+    return [f"Images: {' '.join(options.values())}", f"Taken from the source: {', '.join(stated) or 'nothing'}"]
 
 
 def parse_channel_values(option: Literal["--mean", "--std"], text: str) -> list[float]:

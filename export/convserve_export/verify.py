@@ -31,6 +31,13 @@ class Reference:
     floor: float = 1e-30  # added before the logarithm: the source cannot tell smaller probabilities apart
 
 
+@dataclass(frozen=True)
+class Exported:
+    card: ModelCard
+    difference: float  # the largest, from the source, in any log probability
+    notes: list[str]  # for the user: the preprocessing, where it came from, and what was added to the graph
+
+
 def write_checked(model: onnx.ModelProto, card: ModelCard, reference: Reference, out: Path) -> float:
     """Write the model file, and return its largest difference from `reference` in any log probability."""
     with replacing(out) as draft:

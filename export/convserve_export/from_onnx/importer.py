@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,55 +15,48 @@ from convserve.errors import ModelError, one_line
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME, METADATA_KEY, OUTPUT_NAME, ModelCard, Stage
 from convserve.model.file import read_model
-from convserve.model.labels import Labels, parse_labels
+from convserve.model.labels import Labels
 from convserve.report import layer_report
 from convserve.runtime.session import open_session
 from convserve_export.from_onnx.batching import free_reshapes, mixes_images, one_at_a_time
 from convserve_export.from_onnx.input_adapter import InputAdapter, Layout
+from convserve_export.from_onnx.metadata import stated_in, still_true
 from convserve_export.from_onnx.output_adapter import OutputAdapter
 from convserve_export.graph_edits import editable, tidy
-from convserve_export.probabilities import as_probabilities
-from convserve_export.spec import ExportSpec
-from convserve_export.verify import TOLERANCE, Reference, probe_images, write_checked
+from convserve_export.probabilities import as_probabilities, describe_output
+from convserve_export.size import format_size, swap_advice
+from convserve_export.spec import ExportSpec, describe_input
+from convserve_export.verify import TOLERANCE, Exported, Reference, probe_images, write_checked
 
 _OLDEST_OPSET = 7  # that onnxruntime runs
 _MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the card
 
 
-@dataclass
-class ImportedModel:
-    card: ModelCard
-    difference: float  # the largest, from the source in onnxruntime, in any log probability
-    notes: list[str]
-
-
 def import_onnx(
     source: Path, out: Path, given: ExportSpec, layout: Layout | None = None, output: str | None = None
-) -> ImportedModel:
+) -> Exported:
     """Write the ONNX classifier `source` as the model file `out`, if that gives the same answers."""
     proto = _read(source)
     with _blaming(source):
         model = editable(proto)
         input_adapter = InputAdapter.of(model.graph, layout)
-    card, input_adapter = _describe(source, model, input_adapter, given)
+    card, input_adapter, taken = _describe(source, model, input_adapter, given)
     pixels = probe_images(card.resize.shape)
     with _blaming(source):
-        runs = _run_source(proto, input_adapter, pixels)
+        runs = _run_at_given_size(proto, input_adapter, pixels)
         output_adapter = OutputAdapter.of(model.graph, runs, input_adapter.batch or 1, len(card.labels), output)
+    notes = describe_input(card.resize, input_adapter.mean, input_adapter.std, input_adapter.bgr, taken)
+    notes.append(describe_output(output_adapter.scores, output_adapter.gives_probabilities))
 
     # The plainest form that passes wins. Rounding to 8 bits can leave many classes' probabilities far short of 1.
     failure = None
     for unround in (False, True) if output_adapter.rounded else (False,):
-        wrapped, reference = (
-            _wrap(model, input_adapter, output_adapter, card, unround),
-            _reference(pixels, input_adapter, output_adapter, unround),
-        )
-        notes = ["Its softmax is no longer rounded to 8 bits, as the result did not sum to 1."] * unround
+        wrapped = _wrap(model, input_adapter, output_adapter, card, unround)
+        reference = _reference(pixels, input_adapter, output_adapter, unround)
+        notes += ["Its softmax is no longer rounded to 8 bits, as the result did not sum to 1."] * unround
         for candidate, its_card, more in _for_any_batch(wrapped, card, input_adapter.batch, source.name):
             try:
-                return ImportedModel(
-                    its_card, write_checked(ir.to_proto(candidate), its_card, reference, out), notes + more
-                )
+                return Exported(its_card, write_checked(ir.to_proto(candidate), its_card, reference, out), notes + more)
             except ModelError as error:
                 failure = error
     assert failure is not None
@@ -92,18 +85,21 @@ def _read(source: Path) -> onnx.ModelProto:
 
 def _describe(
     source: Path, model: ir.Model, input_adapter: InputAdapter, given: ExportSpec
-) -> tuple[ModelCard, InputAdapter]:
-    """The card, and the normalising input adapter, from the options and from what the file says of itself."""
+) -> tuple[ModelCard, InputAdapter, set[str]]:
+    """The card and the normalising adapter, and the fields of `given` that the file itself filled."""
     fixed, metadata = input_adapter.fixed, model.metadata_props
-    if fixed.size and given.size not in (None, fixed.size):
-        raise ModelError(f"{source} only takes {fixed.size[0]}x{fixed.size[1]} pixels; leave out --size")
+    if fixed.size and given.size and given.size != fixed.size:
+        advice = swap_advice(given.size) if given.size[::-1] == fixed.size else "leave out --size"
+        raise ModelError(f"{source} only takes {format_size(fixed.size)} pixels; {advice}")
     if fixed.channels and given.channels not in (None, fixed.channels):
         raise ModelError(f"{source} takes colour images; leave out --grey")
     old = ModelCard.from_metadata(metadata, source) if METADATA_KEY in metadata else None
-    published = replace(ExportSpec.of(old.resize), labels=Labels(old.labels, old.class_ids)) if old else fixed
-    if "names" in metadata and not old:  # as Ultralytics writes them
-        with contextlib.suppress(ValueError):
-            published = replace(published, labels=parse_labels(metadata["names"]))
+    if old:  # any other metadata is about the graph inside, whose input is no longer the file's
+        published = replace(ExportSpec.of(old.resize), labels=Labels(old.labels, old.class_ids))
+    else:
+        published = fixed.merge(stated_in(metadata))
+    if 1 in (published.channels, given.channels):
+        published = replace(published, bgr=None)
     if input_adapter.dtype.is_integer():
         published = replace(published, mean=[0], std=[1])
 
@@ -112,10 +108,21 @@ def _describe(
     provenance = {"source": source.name, "producer": producer, "exported_with": f"convserve {version('convserve')}"}
     card, mean, std = spec.resolve(str(source), dict(provenance))
     if old:  # a model file that gets other labels, another resize rule, or its weights back inside
-        kept = {"accuracy": old.accuracy if (card.resize, given.bgr) == (old.resize, None) else None}
+        kept = {"accuracy": old.accuracy if card.resize == old.resize and not given.bgr else None}
         card = old.model_copy(update={"labels": card.labels, "class_ids": card.class_ids, "resize": card.resize} | kept)
     with _blaming(source):
-        return card, input_adapter.normalising(mean, std, bool(spec.bgr))
+        return card, input_adapter.normalising(mean, std, bool(spec.bgr)), given.taken_from(published)
+
+
+def _run_at_given_size(proto: onnx.ModelProto, input_adapter: InputAdapter, pixels: Pixels) -> list[list[Any]]:
+    try:
+        return _run_source(proto, input_adapter, pixels)
+    except ModelError as error:
+        try:
+            _run_source(proto, input_adapter, pixels[:1].swapaxes(1, 2))
+        except ModelError:
+            raise error from None
+        raise ModelError(f"{error}; {swap_advice((pixels.shape[2], pixels.shape[1]))}") from None
 
 
 def _run_source(proto: onnx.ModelProto, input_adapter: InputAdapter, pixels: Pixels) -> list[list[Any]]:
@@ -152,7 +159,9 @@ def _reference(pixels: Pixels, input_adapter: InputAdapter, output_adapter: Outp
 def _wrap(
     model: ir.Model, input_adapter: InputAdapter, output_adapter: OutputAdapter, card: ModelCard, unround: bool
 ) -> ir.Model:
-    model = model.clone()
+    model, metadata = model.clone(), still_true(model.metadata_props)
+    model.metadata_props.clear()
+    model.metadata_props.update(metadata)
     graph = model.graph
     for value in ir.convenience.create_value_mapping(graph).values():
         if value.name in (INPUT_NAME, OUTPUT_NAME):

@@ -40,7 +40,7 @@ class InputAdapter:
         dims = [dim if isinstance(dim, int) and dim > 0 else None for dim in declared]
         axes = _layout(dims, layout)
         sizes: dict[str, Any] = {"c": 1} | dict(zip(axes, dims, strict=True))
-        fixed = ExportSpec(size=(sizes["h"], sizes["w"]) if sizes["h"] and sizes["w"] else None, channels=sizes["c"])
+        fixed = ExportSpec(size=(sizes["w"], sizes["h"]) if sizes["h"] and sizes["w"] else None, channels=sizes["c"])
         return cls(str(value.name), dtype, axes, sizes["n"], fixed, _quant_params(value))
 
     def normalising(self, mean: list[float], std: list[float], bgr: bool) -> Self:

@@ -43,7 +43,7 @@ def load_own(place: str, call: str, given: ExportSpec, weights: Weights | None) 
             raise ModelError(f"{title} gives a {type(network).__name__}, not a torch.nn.Module")
         return network.module if isinstance(network, nn.DataParallel) else network
 
-    source = TorchSource.of(build(seed=0), given, title, {"source": title})
+    source = TorchSource.of(build(seed=0), given, ExportSpec(), title, {"source": title})
     if weights:
         return weights.load_into(source)
     if not all(map(torch.equal, source.network.parameters(), build(seed=1).parameters())):
@@ -70,10 +70,10 @@ def load_torchvision(call: str, given: ExportSpec, weights: Weights | None) -> T
         published = replace(published, labels=labels, mean=recipe.mean, std=recipe.std)
         with _users_code(title):
             network = torchvision.models.get_model(name, weights=pretrained, **options)
-        return TorchSource.of(network, given.merge(published), title, {"source": f"{title}, {pretrained.name}"})
+        return TorchSource.of(network, given, published, title, {"source": f"{title}, {pretrained.name}"})
 
-    spec = given.merge(published)
-    defaults = {"num_classes": len(spec.resolve(title, {})[0].labels)}
+    published = weights.training_args.stated().merge(published)
+    defaults = {"num_classes": len(given.merge(published).resolve(title, {})[0].labels)}
     if name in _INCEPTIONS:
         if "transform_input" not in options:
             raise ModelError(
@@ -83,7 +83,8 @@ def load_torchvision(call: str, given: ExportSpec, weights: Weights | None) -> T
         defaults |= {"aux_logits": False, "init_weights": False}
     with _users_code(title):
         network = torchvision.models.get_model(name, **defaults | options)
-    return weights.load_into(TorchSource.of(network, spec, title, {"source": title}), _INCEPTIONS.get(name, ()))
+    source = TorchSource.of(network, given, published, title, {"source": title})
+    return weights.load_into(source, _INCEPTIONS.get(name, ()))
 
 
 def _parse_call(text: str) -> tuple[str, list[Any], dict[str, Any]]:

@@ -19,8 +19,10 @@ from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME, OUTPUT_NAME, ModelCard
 from convserve_export.from_torch.source import Normalise, TorchSource
 from convserve_export.graph_edits import Floats
-from convserve_export.probabilities import are_probabilities, as_probabilities
-from convserve_export.verify import Reference, probe_images, write_checked
+from convserve_export.probabilities import are_probabilities, as_probabilities, describe_output
+from convserve_export.size import format_size, swap_advice
+from convserve_export.spec import describe_input
+from convserve_export.verify import Exported, Reference, probe_images, write_checked
 
 
 class _Deployable(nn.Module):
@@ -47,8 +49,8 @@ class _Deployable(nn.Module):
         return scores if self.gives_probabilities else scores.softmax(dim=1)
 
 
-def export(source: TorchSource, out: Path) -> float:
-    """Write `source` as a model file, and return the largest difference from PyTorch in any log probability."""
+def export(source: TorchSource, out: Path) -> Exported:
+    """Write `source` as a model file, if that gives PyTorch's answers."""
     module, pixels = _Deployable(source).eval(), probe_images(source.card.resize.shape)
     scores, last_op = _probe(module, pixels)
     module.gives_probabilities = are_probabilities(scores, last_op, len(source.card.labels))
@@ -59,7 +61,9 @@ def export(source: TorchSource, out: Path) -> float:
     }
     card = source.card.model_copy(update={"provenance": provenance})
     reference = Reference("PyTorch", pixels, as_probabilities(scores, module.gives_probabilities))
-    return write_checked(_trace(module, card), card, reference, out)
+    notes = describe_input(card.resize, source.mean, source.std, source.bgr, source.taken)
+    notes.append(describe_output(scores, module.gives_probabilities))
+    return Exported(card, write_checked(_trace(module, card), card, reference, out), notes)
 
 
 def _probe(module: _Deployable, pixels: Pixels) -> tuple[Floats, str]:
@@ -73,8 +77,11 @@ def _probe(module: _Deployable, pixels: Pixels) -> tuple[Floats, str]:
                 module.scores(planes[:1].requires_grad_()).grad_fn if 0 <= scores.min() <= scores.max() <= 1 else None
             )
     except Exception as error:  # the network is someone else's code
-        size = "x".join(map(str, planes.shape[1:]))
-        raise ModelError(f"the network fails on a {size} image ({one_line(error)}); see --size and --grey") from error
+        size, advice = (planes.shape[3], planes.shape[2]), "see --size and --grey"
+        with contextlib.suppress(Exception):
+            module.scores(planes[:1].transpose(2, 3))
+            advice = swap_advice(size) if size[0] != size[1] else advice
+        raise ModelError(f"the network fails on a {format_size(size)} image ({one_line(error)}); {advice}") from error
     while made_by is not None and re.match("(Unsafe)?View|Reshape|Squeeze|Unsqueeze|Select|Clone", made_by.name()):
         made_by = made_by.next_functions[0][0]
     return scores, made_by.name().split("Backward")[0] if made_by else ""

@@ -1,5 +1,6 @@
 """What an export starts from."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Self
 
@@ -20,11 +21,15 @@ class TorchSource:
     std: list[float]
     card: ModelCard
     bgr: bool = False  # the network takes blue first; `mean` and `std` are red first all the same
+    taken: Collection[str] = tuple(vars(ExportSpec()))  # the fields that the source stated, and no option
 
     @classmethod
-    def of(cls, network: nn.Module, spec: ExportSpec, name: str, provenance: dict[str, JsonValue]) -> Self:
+    def of(
+        cls, network: nn.Module, given: ExportSpec, published: ExportSpec, name: str, provenance: dict[str, JsonValue]
+    ) -> Self:
+        spec = given.merge(published)
         card, mean, std = spec.resolve(name, provenance)
-        return cls(network, mean, std, card, bool(spec.bgr))
+        return cls(network, mean, std, card, bool(spec.bgr), given.taken_from(published))
 
 
 class Normalise(nn.Module):

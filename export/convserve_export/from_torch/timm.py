@@ -1,6 +1,7 @@
 """Pretrained timm models, with the preprocessing and labels that they were published with."""
 
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import timm
@@ -21,22 +22,41 @@ _RESIZE_MODES = {"center": "crop", "squash": "stretch"}
 def load_timm(name: str, given: ExportSpec = ExportSpec(), weights: Weights | None = None) -> TorchSource:  # noqa: B008 - frozen
     """`name` is as timm or the Hugging Face hub spells it: `resnet18`, `timm/resnet18.a1_in1k`, `owner/model`.
 
-    With `weights` only the architecture and its image size are timm's; labels and normalisation must be `given`.
+    With `weights`, labels must be `given`, and so must the normalisation unless timm's training script saved them.
     """
     if weights:
-        classes = {"num_classes": len(given.labels.names)} if given.labels else {}
-        network = _create(name, pretrained=False, in_chans=given.channels or 3, **classes)
-    else:
-        network = create_pretrained(name)
+        return _load_trained(name, given, weights)
+    network = create_pretrained(name)
     config = published_config(network)
-    published = ExportSpec.of(resize_rule(name, config))
+    published = replace(
+        ExportSpec.of(resize_rule(name, config)),
+        labels=_classes(network),
+        mean=list(config["mean"]),
+        std=list(config["std"]),
+    )
     provenance = {"source": config.get("hf_hub_id") or name, "license": config.get("license")}
-    if weights:
-        return weights.load_into(
-            TorchSource.of(network, given.merge(published), name, {"source": config["architecture"]})
-        )
-    published = replace(published, labels=_classes(network), mean=list(config["mean"]), std=list(config["std"]))
-    return TorchSource.of(network, given.merge(published), name, provenance)
+    return TorchSource.of(network, given, published, name, provenance)
+
+
+def _load_trained(name: str, given: ExportSpec, weights: Weights) -> TorchSource:
+    args = weights.training_args
+    stated = args.stated()
+    spec = given.merge(stated)
+    if isinstance(args.model, str) and args.model.startswith(f"{timm_name(name)}."):
+        name = args.model  # its tag, as in resnet18.a1_in1k, chose the preprocessing
+    options = args.timm_options() | {"pretrained": False, "in_chans": spec.channels or 3}
+    if spec.labels:
+        options["num_classes"] = len(spec.labels.names)
+    if spec.size:  # timm hands this to the networks that are built for one size, such as ViTs
+        options["pretrained_cfg_overlay"] = {"input_size": (options["in_chans"], *spec.size[::-1])}
+    network = _create(name, **options)
+    config = published_config(network)
+    published = replace(ExportSpec.of(resize_rule(name, config)), channels=spec.channels or 3)
+    if args.are_timms:  # its script fills the gaps from the architecture, and averages the colours for grey images
+        mean, std = ([fmean(config[key])] if spec.channels == 1 else list(config[key]) for key in ("mean", "std"))
+        published = replace(published, mean=mean, std=std)
+    source = TorchSource.of(network, given, stated.merge(published), name, {"source": config["architecture"]})
+    return weights.load_into(source)
 
 
 def imagenet_labels(subset: str = "imagenet-1k") -> Labels:

@@ -50,7 +50,7 @@ def load_transformers(name: str, given: ExportSpec) -> TorchSource:
     complete = given.size and given.resize and given.mean and given.std
     published = ExportSpec(channels=channels) if complete else _preprocessing(name, channels, given)
     title = Path(name).resolve().name if Path(name).is_dir() else name
-    return TorchSource.of(network, given.merge(replace(published, labels=labels)), name, {"source": title})
+    return TorchSource.of(network, given, replace(published, labels=labels), name, {"source": title})
 
 
 def _preprocessing(name: str, channels: Literal[1, 3], given: ExportSpec) -> ExportSpec:

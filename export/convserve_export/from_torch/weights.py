@@ -2,24 +2,32 @@
 
 import argparse
 import pickle
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.torch
 import torch
+from pydantic import ValidationError
 from torch import Tensor
 
 from convserve.errors import ModelError
+from convserve.model.card import explain
 from convserve_export.from_torch.source import TorchSource
+from convserve_export.from_torch.training_args import TrainingArgs
 
 # Training scripts save their options and their best score beside the weights.
 _PLAIN_DATA: list[Any] = [
     *(argparse.Namespace, np.ndarray, np.dtype, np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]),
     *(type(np.dtype(kind)) for kind in (np.float32, np.float64, np.int32, np.int64)),
 ]
+# torch.compile adds "_orig_mod." at any depth. DenseNet's published files have "norm.1" for today's "norm1".
+_OTHER_SPELLINGS = re.compile(r"_orig_mod\.|(denselayer\d+\.(?:norm|conv))\.(?=[12]\.)")
+_SAVE_ALONE = "save the weights alone, with torch.save(model.state_dict(), 'weights.pt')"
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,7 @@ class Weights:
 
     def load_into(self, source: TorchSource, unused: tuple[str, ...] = ()) -> TorchSource:
         """Every tensor must fit, and none may be left over, except those whose names start with one of `unused`."""
-        stored = dict(_tensors(self._read()))
+        stored = dict(_tensors(self._contents))
         wanted = source.network.state_dict()
         needed = {name for name in wanted if not name.endswith("num_batches_tracked")}  # old files have none
         prefix = self._prefix(stored, needed)
@@ -56,7 +64,17 @@ class Weights:
         source.card.provenance["weights"] = self.path.name
         return source
 
-    def _read(self) -> object:
+    @cached_property
+    def training_args(self) -> TrainingArgs:
+        args = self._contents.get("args") if isinstance(self._contents, Mapping) else None
+        args = vars(args) if isinstance(args, argparse.Namespace) else args
+        try:
+            return TrainingArgs.model_validate(args if isinstance(args, Mapping) else {})
+        except ValidationError as error:
+            raise ModelError(f"cannot use the args in {self.path} ({explain(error)}); {_SAVE_ALONE}") from None
+
+    @cached_property
+    def _contents(self) -> object:
         if not self.path.is_file():
             raise ModelError(f"--weights {self.path} is not a file")
         try:
@@ -67,9 +85,7 @@ class Weights:
         except Exception as error:  # zip, pickle and safetensors errors
             has_code = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
             fault = "holds Python objects, which could run code" if has_code else "is damaged, or is not a state dict"
-            raise ModelError(
-                f"{self.path} {fault}; save the weights alone, with torch.save(model.state_dict(), 'weights.pt')"
-            ) from error
+            raise ModelError(f"{self.path} {fault}; {_SAVE_ALONE}") from error
 
     def _prefix(self, stored: Collection[str], needed: set[str]) -> str:
         """What stands before the network's own names, such as "state_dict.module."."""
@@ -92,7 +108,7 @@ def _tensors(contents: object, prefix: str = "") -> Iterator[tuple[str, Tensor]]
     if isinstance(contents, Mapping):
         for key, value in contents.items():
             if isinstance(value, Tensor):
-                yield f"{prefix}{key}".replace("_orig_mod.", ""), value  # torch.compile adds that, at any depth
+                yield _OTHER_SPELLINGS.sub(r"\1", f"{prefix}{key}"), value
             yield from _tensors(value, f"{prefix}{key}.")
 
 

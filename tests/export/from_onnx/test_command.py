@@ -12,7 +12,9 @@ from convserve.cli import EXTRAS
 from convserve.errors import ModelError
 from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ResizeRule
-from convserve_export.spec import crop_fraction, parse_channel_values, parse_size
+from convserve_export.command import command
+from convserve_export.size import parse_size
+from convserve_export.spec import crop_fraction, parse_channel_values
 from kit import convserve, serving
 
 # The command as in a plain install, where no package of any extra can be imported.
@@ -30,7 +32,13 @@ def test_the_options_reach_the_card_with_no_pytorch_installed(foreign, tmp_path)
     assert done.returncode == 0, done.stderr
     card = Classifier(tmp_path / "m.onnx").card
     assert (card.labels, card.resize) == (list("abcd"), ResizeRule(height=8, width=12, mode="stretch"))
-    assert "4 classes: a | b | c | ..." in done.stdout
+    assert done.stdout.splitlines()[1:] == [
+        "4 classes: a | b | c | ...",
+        "Images: --size 12x8 --resize stretch --crop-fraction 1 --filter bicubic --mean 0.4,0.5,0.6 "
+        "--std 1/255,1/255,1/255 --bgr",
+        "Taken from the source: --size 12x8",
+        "Output: the source gives logits, so a softmax was added.",
+    ]
     assert str(tmp_path) not in card.model_dump_json()
 
 
@@ -64,6 +72,19 @@ def test_the_source_is_never_overwritten(foreign):
     before = (path := foreign()).read_bytes()
     assert "also an input" in convserve("export", path, "--out", path, status=1).stderr
     assert path.read_bytes() == before
+
+
+def test_another_tools_file_is_never_overwritten(foreign, colours):
+    before = (path := foreign()).read_bytes()
+    assert "not a convserve model" in convserve("export", colours, "--out", path, status=1).stderr
+    assert path.read_bytes() == before
+
+
+def test_size_is_width_by_height(foreign, tmp_path):
+    (tmp_path / "labels.txt").write_text("a\nb\nc\nd\n")
+    path = foreign(("n", 3, "h", "w"), flatten="pool")
+    command(str(path), tmp_path / "m.onnx", tmp_path / "labels.txt", "0", "1", size="448x160")
+    assert Classifier(tmp_path / "m.onnx").card.resize.shape == (160, 448, 3)
 
 
 @pytest.mark.parametrize("text", ["0.2,0.4,0.6", "[0.2, 0.4, 0.6]", "(.2 .4 .6)", "51/255,102/255,153/255"])

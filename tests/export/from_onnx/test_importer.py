@@ -16,9 +16,9 @@ PIXELS = np.random.default_rng(1).integers(0, 256, (5, 8, 12, 3), np.uint8)
 PLANES = ((PIXELS / 255 - MEAN) / STD).transpose(0, 3, 1, 2).astype(np.float32)
 
 
-def exported(path, classes=4, layout=None, output=None, **facts):
+def exported(path, classes=4, layout=None, output=None, **options):
     given = ExportSpec(
-        **{"labels": Labels([f"class {at}" for at in range(classes)]), "mean": MEAN, "std": STD, **facts}
+        **{"labels": Labels([f"class {at}" for at in range(classes)]), "mean": MEAN, "std": STD, **options}
     )
     out = path.parent / "out" / "model.onnx"
     import_onnx(path, out, given, layout, output)
@@ -213,12 +213,12 @@ def test_external_weights_move_inside(foreign):
 def test_an_open_size_must_be_given_and_must_fit(foreign):
     path = foreign(("n", "c", "h", "w"), flatten="pool")
     with pytest.raises(ModelError, match="add --layout"):
-        exported(path, size=(8, 12))
+        exported(path, size=(12, 8))
     with pytest.raises(ModelError, match="add --size"):
         exported(path, layout="nchw")
     with pytest.raises(ModelError, match=r"\(Conv\) cannot take 3x2x2"):
         exported(path, layout="nchw", size=(2, 2))
-    found = exported(path, layout="nchw", size=(8, 12)).run(PIXELS)
+    found = exported(path, layout="nchw", size=(12, 8)).run(PIXELS)
     np.testing.assert_allclose(found, softmax(bare(path, PLANES)), rtol=1e-4)
 
 
@@ -259,7 +259,9 @@ def test_a_model_file_can_be_given_other_labels(colours, tmp_path):
         ({}, {"classes": 5}, "gives 4 scores, but there are 5 labels"),
         ({}, {"classes": 3}, "background class"),
         ({}, {"labels": None, "mean": None}, "add --labels FILE --mean R,G,B --std R,G,B"),
-        ({}, {"size": (12, 8)}, "only takes 8x12"),
+        ({}, {"size": (8, 12)}, "only takes 12x8 pixels; --size is width by height, so give --size 12x8"),
+        ({}, {"size": (9, 9)}, "only takes 12x8 pixels; leave out --size"),
+        ({"shape": ("n", 3, 8, "w"), "flatten": "pool"}, {"size": (8, 12)}, "so give --size 12x8"),
         ({}, {"channels": 1}, "leave out --grey"),
         ({}, {"layout": "nhwc"}, "neither 1 channel nor 3"),
         ({}, {"output": "logits"}, "no output called 'logits', only 'output'"),

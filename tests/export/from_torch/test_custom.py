@@ -1,4 +1,5 @@
 import argparse
+import re
 import runpy
 
 import numpy as np
@@ -44,7 +45,7 @@ def broken():
     raise OSError("no such checkpoint")
 """
 LAYERS = "from torch import nn\nblock = lambda n: nn.Sequential(nn.Conv2d(n, 4, 3), nn.BatchNorm2d(4), nn.ReLU())"
-FACTS = ExportSpec(labels=Labels(["a", "b", "c"]), size=(8, 8), mean=[0.5], std=[0.25])
+GIVEN = ExportSpec(labels=Labels(["a", "b", "c"]), size=(8, 8), mean=[0.5], std=[0.25])
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def code(tmp_path):
 
 @pytest.fixture
 def state(code):
-    return load_own(code, "trained", FACTS, None).network.state_dict()
+    return load_own(code, "trained", GIVEN, None).network.state_dict()
 
 
 def saved(path, contents):
@@ -74,12 +75,12 @@ def test_a_module_and_its_weights_become_a_model_file(code, tmp_path, monkeypatc
     network = runpy.run_path(code)["Net"](classes=2).eval()
     weights, labels, out = saved(tmp_path / "w.pt", network.state_dict()), tmp_path / "labels.txt", tmp_path / "m.onnx"
     labels.write_text("ant\nbee\n")
-    command(f"{code}:Net(classes=2)", out, labels, "0.4,0.5,0.6", "0.25", size="6x10", bgr=True, weights=weights)
+    command(f"{code}:Net(classes=2)", out, labels, "0.4,0.5,0.6", "0.25", size="10x6", bgr=True, weights=weights)
 
-    picture = np.array(scene(10, 6))
-    inputs = torch.tensor((picture / 255 - [0.4, 0.5, 0.6]) / 0.25, dtype=torch.float32).permute(2, 0, 1).flip(0)
+    image = np.array(scene(10, 6))
+    inputs = torch.tensor((image / 255 - [0.4, 0.5, 0.6]) / 0.25, dtype=torch.float32).permute(2, 0, 1).flip(0)
     classifier = Classifier(out)
-    assert classifier.run(picture[None]) == pytest.approx(network(inputs[None]).softmax(1).detach().numpy(), 1e-4)
+    assert classifier.run(image[None]) == pytest.approx(network(inputs[None]).softmax(1).detach().numpy(), 1e-4)
     assert classifier.card.labels == ["ant", "bee"]
     assert str(tmp_path).encode() not in out.read_bytes()
     report = layer_report(out)
@@ -100,19 +101,19 @@ def test_a_module_and_its_weights_become_a_model_file(code, tmp_path, monkeypatc
     ],
 )
 def test_weights_as_training_scripts_save_them(code, state, tmp_path, name, wrap):
-    loaded = load_own(code, "Net", FACTS, Weights(saved(tmp_path / name, wrap(state)))).network.state_dict()
+    loaded = load_own(code, "Net", GIVEN, Weights(saved(tmp_path / name, wrap(state)))).network.state_dict()
     torch.testing.assert_close(loaded, state)
 
 
 def test_one_of_several_sets_of_weights_must_be_chosen(code, state, tmp_path):
     path = saved(tmp_path / "w.pt", {"model": {name: 0 * value for name, value in state.items()}, "model_ema": state})
     with pytest.raises(ModelError, match="--weights-key model or --weights-key model_ema"):
-        load_own(code, "Net", FACTS, Weights(path))
-    torch.testing.assert_close(load_own(code, "Net", FACTS, Weights(path, "model_ema")).network.state_dict(), state)
+        load_own(code, "Net", GIVEN, Weights(path))
+    torch.testing.assert_close(load_own(code, "Net", GIVEN, Weights(path, "model_ema")).network.state_dict(), state)
 
 
 def test_weights_that_do_not_fit_exactly_are_refused(code, state, tmp_path):
-    deeper = load_own(code, "trained", FACTS, None).network
+    deeper = load_own(code, "trained", GIVEN, None).network
     deeper.__init__(blocks=2)
     (tmp_path / "cut.pt").write_bytes(saved(tmp_path / "w.pt", state).read_bytes()[:500])
     for call, path, words in [
@@ -124,7 +125,7 @@ def test_weights_that_do_not_fit_exactly_are_refused(code, state, tmp_path):
         ("Net", tmp_path / "nowhere.pt", "not a file"),
     ]:
         with pytest.raises(ModelError, match=words):
-            load_own(code, call, FACTS, Weights(path))
+            load_own(code, call, GIVEN, Weights(path))
 
 
 @pytest.mark.parametrize(
@@ -141,34 +142,50 @@ def test_weights_that_do_not_fit_exactly_are_refused(code, state, tmp_path):
 )
 def test_code_that_gives_no_trained_network_is_refused(code, call, words):
     with pytest.raises(ModelError, match=words):
-        load_own(code, call, FACTS, None)
+        load_own(code, call, GIVEN, None)
 
 
 def test_a_module_by_name_from_the_current_folder(code, state, tmp_path, monkeypatch):
     (tmp_path / "project_of_mine").mkdir()
     (tmp_path / "project_of_mine" / "nets.py").write_text(CODE)
     monkeypatch.chdir(tmp_path)
-    torch.testing.assert_close(load_own("project_of_mine.nets", "trained", FACTS, None).network.state_dict(), state)
+    torch.testing.assert_close(load_own("project_of_mine.nets", "trained", GIVEN, None).network.state_dict(), state)
 
 
 def test_a_torchvision_architecture_takes_its_classes_from_the_labels(tmp_path):
     state = torchvision.models.squeezenet1_1(num_classes=3).state_dict()
     weights = Weights(saved(tmp_path / "w.pt", state))
-    source = load_torchvision("squeezenet1_1", ExportSpec(labels=FACTS.labels, mean=[0.5], std=[0.5]), weights)
+    source = load_torchvision("squeezenet1_1", ExportSpec(labels=GIVEN.labels, mean=[0.5], std=[0.5]), weights)
     torch.testing.assert_close(source.network.state_dict(), state)
     assert source.card.resize == ResizeRule(height=224, width=224, crop_fraction=0.875, filter="bilinear")
     with pytest.raises(ModelError, match="add --mean R,G,B --std R,G,B"):  # ImageNet's are not assumed
-        load_torchvision("squeezenet1_1", ExportSpec(labels=FACTS.labels), weights)
+        load_torchvision("squeezenet1_1", ExportSpec(labels=GIVEN.labels), weights)
     with pytest.raises(ModelError, match="not a torchvision classifier"):
-        load_torchvision("fcn_resnet50", FACTS, weights)
+        load_torchvision("fcn_resnet50", GIVEN, weights)
+
+
+def test_torchvisions_training_script_states_its_resize_rule(tmp_path):
+    args = argparse.Namespace(val_crop_size=176, val_resize_size=232, interpolation="bicubic")
+    contents = {"model": torchvision.models.squeezenet1_1(num_classes=3).state_dict(), "args": args}
+    given = ExportSpec(labels=GIVEN.labels, mean=[0.5], std=[0.5])
+    rule = load_torchvision("squeezenet1_1", given, Weights(saved(tmp_path / "w.pt", contents))).card.resize
+    assert (rule.shape, int(176 / rule.crop_fraction), rule.filter) == ((176, 176, 3), 232, "bicubic")
+
+
+def test_densenets_published_files_spell_their_names_the_old_way(tmp_path):
+    state = torchvision.models.densenet121(num_classes=3).state_dict()
+    old = {re.sub(r"(denselayer\d+\.[a-z]+)([12])", r"\1.\2", name): tensor for name, tensor in state.items()}
+    assert "features.denseblock1.denselayer1.norm.1.weight" in old
+    source = load_torchvision("densenet121", GIVEN, Weights(saved(tmp_path / "w.pth", old)))
+    torch.testing.assert_close(source.network.state_dict(), state)
 
 
 def test_googlenet_must_be_told_whether_it_rescales_its_input(tmp_path):
     state = torchvision.models.googlenet(num_classes=3, aux_logits=True, init_weights=False).state_dict()
     weights = Weights(saved(tmp_path / "w.pt", state))
     with pytest.raises(ModelError, match=r"googlenet\(transform_input=True\)"):
-        load_torchvision("googlenet", FACTS, weights)
-    assert load_torchvision("googlenet(transform_input=True)", FACTS, weights).network.transform_input
+        load_torchvision("googlenet", GIVEN, weights)
+    assert load_torchvision("googlenet(transform_input=True)", GIVEN, weights).network.transform_input
 
 
 def test_torchvisions_own_weights_come_with_their_recipe(tmp_path, monkeypatch):
@@ -192,6 +209,7 @@ def test_torchvisions_own_weights_come_with_their_recipe(tmp_path, monkeypatch):
         ("nowhere.py:Net", {}, "does not say what its classes are called or what size"),
         ("m.onnx", {"weights_key": "model"}, "--weights-key does not apply"),
         ("torchvision/resnet18", {"layout": "nhwc"}, "--layout does not apply"),
+        (".", {"bgr": False}, "--rgb does not apply to a training run"),
         (".", {"resize": "crop"}, "--resize does not apply to a training run"),
     ],
 )

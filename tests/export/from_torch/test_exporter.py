@@ -22,13 +22,13 @@ def source(*middle):
 
 def test_the_file_alone_gives_pytorchs_answers_in_eval_mode(tmp_path):
     original = source(nn.BatchNorm2d(4), nn.Dropout(0.5))
-    export(original, tmp_path / "m.onnx")
+    assert "a softmax was added" in export(original, tmp_path / "m.onnx").notes[-1]
     assert [path.name for path in tmp_path.iterdir()] == ["m.onnx"]
 
-    picture = np.array(scene(10, 6))
-    inputs = torch.tensor((picture / 255 - MEAN) / STD, dtype=torch.float32).permute(2, 0, 1)
+    image = np.array(scene(10, 6))
+    inputs = torch.tensor((image / 255 - MEAN) / STD, dtype=torch.float32).permute(2, 0, 1)
     expected = original.network.eval()(inputs[None]).softmax(1).detach().numpy()
-    assert Classifier(tmp_path / "m.onnx").run(np.array([picture] * 5)) == pytest.approx(expected.repeat(5, 0), 1e-4)
+    assert Classifier(tmp_path / "m.onnx").run(np.array([image] * 5)) == pytest.approx(expected.repeat(5, 0), 1e-4)
     assert [node.name for node in onnx.load(tmp_path / "m.onnx").graph.node if node.op_type == "Conv"] == ["0"]
     assert b"site-packages" not in (tmp_path / "m.onnx").read_bytes()
 
@@ -69,11 +69,11 @@ class Ends(nn.Module):
     ],
 )
 def test_a_networks_own_softmax_or_sigmoid_is_not_applied_twice(tmp_path, outputs, ending, expected):
-    network, picture = Ends(outputs, ending), np.array(scene(10, 6))
+    network, image = Ends(outputs, ending), np.array(scene(10, 6))
     card = ModelCard(labels=list("abc")[: max(outputs, 2)], resize=ResizeRule(height=6, width=10))
     export(TorchSource(network, [0] * 3, [1] * 3, card), tmp_path / "m.onnx")
-    logits = network.dense(torch.tensor(picture / 255, dtype=torch.float32).permute(2, 0, 1).reshape(1, -1))
-    assert Classifier(tmp_path / "m.onnx").run(picture[None]) == pytest.approx(expected(logits).detach().numpy(), 1e-4)
+    logits = network.dense(torch.tensor(image / 255, dtype=torch.float32).permute(2, 0, 1).reshape(1, -1))
+    assert Classifier(tmp_path / "m.onnx").run(image[None]) == pytest.approx(expected(logits).detach().numpy(), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,8 @@ def test_a_networks_own_softmax_or_sigmoid_is_not_applied_twice(tmp_path, output
     [
         (Ends(4, lambda z: z), "gives 4 scores, but there are 3 labels"),
         (Ends(3, torch.sigmoid), "ends in a sigmoid"),
-        (nn.Conv2d(1, 3, 3), "fails on a 3x6x10 image.*--grey"),
+        (nn.Conv2d(1, 3, 3), "fails on a 10x6 image.*--grey"),
+        (nn.Conv2d(3, 3, (10, 6)), "fails on a 10x6 image.*width by height, so give --size 6x10"),
     ],
 )
 def test_a_network_that_does_not_fit_its_card_is_refused(tmp_path, network, words):

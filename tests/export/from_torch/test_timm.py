@@ -1,3 +1,4 @@
+import argparse
 import io
 import json
 
@@ -11,10 +12,11 @@ from convserve import Classifier
 from convserve.errors import ModelError
 from convserve.model.card import ResizeRule
 from convserve.model.labels import Labels
+from convserve_export.command import command
 from convserve_export.from_torch.timm import load_timm
 from convserve_export.from_torch.weights import Weights
 from convserve_export.spec import ExportSpec
-from kit import serving
+from kit import scene, serving
 
 
 def published(folder, classes=2, preprocessing=(), **fields):
@@ -53,6 +55,55 @@ def test_an_architecture_takes_the_users_weights_labels_and_normalisation(tmp_pa
     assert (source.card.labels, source.mean, source.card.resize.height) == (["ant", "bee"], [0, 0, 0], 160)
     with pytest.raises(ModelError, match="add --labels FILE --mean"):
         load_timm("timm/test_resnet", weights=weights)
+
+
+def trained(path, network, **args):
+    """A checkpoint as timm's train.py saves it, with its defaults for the options that are not given."""
+    unset = dict.fromkeys(("img_size", "input_size", "in_chans", "mean", "std", "crop_pct", "gp"))
+    args = argparse.Namespace(**unset | {"interpolation": "", "model_kwargs": {}, "lr": 0.1} | args)
+    torch.save({"epoch": 3, "state_dict": network.state_dict(), "args": args}, path)
+    return Weights(path)
+
+
+TWO_CLASSES = ExportSpec(labels=Labels(["ant", "bee"]))
+
+
+def test_a_checkpoints_args_give_the_answers_that_training_saw(tmp_path, capsys):
+    args = {"img_size": 64, "mean": [0.2], "std": [0.3, 0.4, 0.5], "crop_pct": 0.8, "interpolation": "bilinear"}
+    network = timm.create_model("test_vit", num_classes=2, img_size=64).eval()
+    weights, labels = trained(tmp_path / "last.pth.tar", network, **args).path, tmp_path / "labels.txt"
+    labels.write_text("ant\nbee\n")
+    command("timm/test_vit", tmp_path / "m.onnx", labels, weights=weights)
+    transform = timm.data.create_transform(**timm.data.resolve_data_config(args, model=network))
+    expected = network(transform(scene())[None]).softmax(1)[0].tolist()
+    assert next(Classifier(tmp_path / "m.onnx").score([scene()])) == pytest.approx(expected, abs=1e-3)
+    taken = "--size 64x64, --resize crop, --crop-fraction 0.8, --filter bilinear, --mean 0.2,0.2,0.2, --std 0.3,0.4,0.5"
+    assert f"Taken from the source: {taken}\n" in capsys.readouterr().out
+
+
+def test_args_give_the_channels_a_size_that_is_not_square_and_the_pooling(tmp_path):
+    network = timm.create_model("test_resnet", num_classes=2, in_chans=1, global_pool="max").eval()
+    weights = trained(tmp_path / "w.pt", network, input_size=[1, 32, 48], gp="max")
+    source, image = load_timm("test_resnet", TWO_CLASSES, weights), torch.rand(1, 1, 32, 48)
+    assert (source.card.resize.shape, source.mean) == ((32, 48, 1), [0.5])
+    torch.testing.assert_close(source.network(image), network(image))
+
+
+def test_options_replace_args_and_reach_a_network_that_is_built_for_one_size(tmp_path):
+    network = timm.create_model("test_vit", num_classes=2, img_size=(32, 64))
+    weights = trained(tmp_path / "w.pt", network, img_size=96, mean=[0.2], interpolation="nearest")
+    given = ExportSpec(labels=TWO_CLASSES.labels, size=(64, 32), mean=[0.1], filter="lanczos")
+    source = load_timm("test_vit", given, weights)
+    assert (source.card.resize.shape, source.card.resize.filter, source.mean) == ((32, 64, 3), "lanczos", [0.1] * 3)
+    assert source.network(torch.rand(1, 3, 32, 64)).shape == (1, 2)
+    with pytest.raises(ModelError, match="resize rule is not valid: filter"):
+        load_timm("test_vit", TWO_CLASSES, weights)
+
+
+def test_what_args_leave_open_comes_from_the_tag_that_was_trained(tmp_path):
+    weights = trained(tmp_path / "w.pt", timm.create_model("resnet18", num_classes=2), model="resnet18.tv_in1k")
+    rule = load_timm("timm/resnet18", TWO_CLASSES, weights).card.resize
+    assert rule == ResizeRule(height=224, width=224, crop_fraction=0.875, filter="bilinear")
 
 
 def test_an_unknown_name_is_refused():

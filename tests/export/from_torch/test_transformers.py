@@ -40,10 +40,10 @@ def test_the_preprocessing_is_the_processors(tmp_path, name, settings, expected)
     source = load_transformers(published(tmp_path, name, settings, **ANT_AND_BEE), ExportSpec())
     rule = source.card.resize
     assert (rule.height, rule.width, rule.mode, int(rule.height / rule.crop_fraction)) == expected
-    processor, picture = transformers.AutoImageProcessor.from_pretrained(tmp_path), scene(120, 200)
-    theirs = processor(picture, return_tensors="pt")["pixel_values"][0].permute(1, 2, 0).numpy()
+    processor, image = transformers.AutoImageProcessor.from_pretrained(tmp_path), scene(120, 200)
+    theirs = processor(image, return_tensors="pt")["pixel_values"][0].permute(1, 2, 0).numpy()
     levels = 255 * ((theirs[..., ::-1] if source.bgr else theirs) * source.std + source.mean)
-    assert np.abs(levels - to_pixels(picture, rule)).mean() < 1
+    assert np.abs(levels - to_pixels(image, rule)).mean() < 1
 
 
 def test_a_saved_folder_becomes_a_model_file(tmp_path):
