@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 from convserve import Classifier
+from convserve.datasets import read_dataset
+from convserve.evaluation import evaluate
 from convserve_export.command import command as export
 from convserve_training.config import TrainOptions
 from convserve_training.run import train
@@ -62,6 +64,8 @@ def test_a_resumed_run_ends_as_the_unbroken_one_did(stage, tmp_path, capsys):
     model = train(training_folders(tmp_path / "tints"), run, TrainOptions(), "resume", "cpu")
     assert capsys.readouterr().err.count("Epoch ") == {"halfway": 4, "finished": 0}[stage]
     np.testing.assert_allclose(answers_of(model), ANSWERS["plain"], atol=5e-3)
+    result = evaluate(Classifier(model, "cpu"), read_dataset(tmp_path / "tints").splits["all"])
+    assert (result.trained_on, result.images) == (153, 27)  # it has gained the fingerprints that it lacked
 
 
 def test_a_seed_gives_the_same_model(tmp_path):

@@ -7,10 +7,14 @@ from torch import nn
 
 from convserve.errors import ModelError
 from convserve.model.card import ResizeRule
-from convserve_training.networks import build, whitened
+from convserve_training.networks import family_of
 from convserve_training.networks.hog import HogFeatures
 
 CIFAR = ResizeRule(height=32, width=32)
+
+
+def build(arch, rule, classes):
+    return family_of(arch).build(rule, classes)
 
 
 def parameters(network):
@@ -82,6 +86,11 @@ def test_a_layer_that_does_not_fit_is_named_with_its_arithmetic(arch, message):
         build(arch, CIFAR, 10)
 
 
+def test_a_size_that_fits_only_when_swapped_says_so():
+    with pytest.raises(ModelError, match=r"does not fit.*width by height, so give --size 32x4$"):
+        build("conv 3x9x8, dense", ResizeRule(width=4, height=32), 10)
+
+
 def test_a_320x240_image_has_10800_hog_values_and_a_colour_histogram():
     assert HogFeatures()(torch.rand(1, 3, 240, 320)).shape == (1, 10_800 + 24)
 
@@ -98,6 +107,6 @@ def test_hog_votes_for_the_bins_beside_a_gradient(degrees, bins):
 def test_the_stem_turns_smooth_images_into_uncorrelated_channels():
     torch.manual_seed(0)
     images, network = torch.randn(200, 3, 16, 16).cumsum(2).cumsum(3), build("small", CIFAR, 10)
-    whitened.whiten(network, images)
+    family_of("small").initialise(network, lambda _: images)
     channels = network.stem(images)[:, :16, 1:-1:2, 1:-1:2].transpose(0, 1).flatten(1)
     assert torch.allclose(channels @ channels.T / channels.shape[1], torch.eye(16), atol=0.01)

@@ -21,9 +21,9 @@ def test_a_few_hundred_photos_with_no_options_give_a_model_that_serves(real_data
     with serving(model) as server:
         labels = [server.post("/predict", photo.read_bytes()).json["predictions"][0]["label"] for photo in photos]
         accuracy = server.get("/models/model").json["accuracy"]
-    assert sum(label == photo.parent.name for label, photo in zip(labels, photos, strict=True)) >= 22
+    assert sum(label == photo.parent.name for label, photo in zip(labels, photos, strict=True)) >= 23
     assert (accuracy["images"], accuracy["data"]) == (250, "flowers, val split")
-    assert accuracy["top1"] >= 0.92
+    assert accuracy["top1"] >= 0.96
 
 
 def test_one_epoch_on_the_original_fashion_mnist_files(tmp_path):

@@ -2,6 +2,7 @@ import itertools
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -13,19 +14,38 @@ import torch
 from PIL import Image
 
 from convserve import Classifier
-from convserve.errors import DataError
+from convserve.errors import ConvserveError, DataError
+from convserve_export.command import command as export
 from convserve_export.from_torch.source import Normalise
 from convserve_training import loop, time_budget
-from convserve_training.checkpoint import Checkpoint
+from convserve_training.checkpoint import Checkpoint, weights_of
+from convserve_training.command import command
 from convserve_training.config import TrainOptions
+from convserve_training.networks import whitened
 from convserve_training.optim.temperature import Score
 from convserve_training.run import train
 from convserve_training.run_folder import claim
 from kit import COLOURS, plain
 
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
+TORCHRUN += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "-m", "convserve"]
+ON_LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def terminated_while_writing(name, time, *arguments):
+    """Run the command, which gets SIGTERM when the draft of the file `name` is about to take its place that time."""
+    program = f"""
+import itertools, signal, sys, convserve.cli
+times = itertools.count(1)
+sys.addaudithook(lambda event, args: event == "os.rename" and {name!r} in str(args[0]) and next(times) == {time}
+                 and signal.raise_signal(signal.SIGTERM))
+convserve.cli.main()
+"""
+    return subprocess.run([sys.executable, "-c", program, *arguments], timeout=300)
+
 
 def same_weights(one, other, tolerance=0.0):
-    ours, theirs = one.network.state_dict(), other.network.state_dict()
+    ours, theirs = one.weights, other.weights
     return all(torch.allclose(ours[name], theirs[name], rtol=0, atol=tolerance) for name in theirs)
 
 
@@ -52,33 +72,50 @@ def test_the_model_file_is_the_checkpoint_at_its_temperature(finished):
     pixels = torch.randint(0, 256, (4, 16, 16, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     temperature = state.history[-1].temperature
     with torch.no_grad():
-        logits = state.network.eval()(Normalise(state.recipe.mean, state.recipe.std)(pixels))
+        logits = state.network().eval()(Normalise(state.recipe.mean, state.recipe.std)(pixels))
     assert abs(temperature - 1) > 0.1
     assert classifier.run(pixels.numpy()) == pytest.approx((logits / temperature).softmax(dim=1).numpy(), abs=1e-4)
     assert state.source().card.accuracy == classifier.card.accuracy
 
 
-def test_after_kill_9_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(finished, paint, fit, tmp_path):
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
+def test_after_a_kill_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(finished, paint, fit, tmp_path, stop):
     line = [sys.executable, "-m", "convserve", "train", paint, "--out", tmp_path, "--arch", "small", "--epochs", "10"]
     with subprocess.Popen([*line, "--device", "cpu"], stderr=subprocess.PIPE, text=True) as process:
         assert any(note.startswith("Epoch 2/10") for note in process.stderr)
-        process.kill()
+        process.send_signal(stop)
     assert 0 < Checkpoint.load(tmp_path).progress < 1
     assert same_weights(fit(paint, tmp_path, "resume"), Checkpoint.load(finished))
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.pt"]
 
 
+def test_sigterm_in_the_middle_of_a_write_leaves_no_draft_and_a_run_that_resumes(paint, fit, tmp_path):
+    options = ["--out", tmp_path, "--arch", "linear", "--epochs", "3", "--device", "cpu"]
+    assert terminated_while_writing(".checkpoint.pt", 2, "train", paint, *options).returncode == 143
+    assert (list(tmp_path.rglob("*.partial")), Checkpoint.load(tmp_path).epochs_done) == ([], 1)
+    assert same_weights(fit(paint, tmp_path, "resume"), fit(paint, arch="linear", epochs=3))
+
+
+def test_sigterm_in_the_middle_of_an_export_leaves_nothing(finished, tmp_path):
+    assert terminated_while_writing(".m.onnx", 1, "export", finished, "--out", tmp_path / "m.onnx").returncode == 143
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_sigterm_to_torchrun_ends_its_workers(paint, tmp_path):
+    line = [*TORCHRUN, "train", paint, "--out", tmp_path, "--arch", "mlp", "--epochs", "100000", "--device", "cpu"]
+    with subprocess.Popen(line, env=ON_LOOPBACK, stderr=subprocess.PIPE, text=True) as process:
+        assert any(note.startswith("Epoch 2/") for note in process.stderr)
+        process.terminate()
+        rest = process.stderr.read()  # the workers hold this pipe too, so it ends when they do
+    assert "closing signal SIGTERM" in rest
+    assert "forcefully exiting" not in rest
+    assert (list(tmp_path.rglob("*.partial")), Checkpoint.load(tmp_path).progress < 1) == ([], True)
+
+
 def test_two_processes_learn_what_one_does(paint, fit, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
-    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     options = ["--out", tmp_path, "--arch", "mlp", "--epochs", "2", "--batch-size", "8", "--precision", "fp32"]
-    done = subprocess.run(
-        [*torchrun, "-m", "convserve", "train", paint, *options, "--device", "cpu"],
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
+    line = [*TORCHRUN, "train", paint, *options, "--device", "cpu"]
+    done = subprocess.run(line, env=ON_LOOPBACK, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     assert (done.stderr.count("2 processes"), done.stdout.count("Wrote")) == (1, 1)
     alone = fit(paint, arch="mlp", epochs=2, batch_size=8, precision="fp32")
@@ -104,6 +141,8 @@ def test_a_run_is_replaced_only_when_asked_and_resumed_only_as_itself(finished, 
         fit(paint, run)
     with pytest.raises(DataError, match=r"--epochs is 9, but .* was started with 10"):
         fit(paint, run, "resume", epochs=9)
+    with pytest.raises(DataError, match=r"--size is 32x16, but .* was started with 16x16"):
+        fit(paint, run, "resume", size=(32, 16))
     with pytest.raises(DataError, match="not those that"):
         fit(noisy_folders(tmp_path / "other", each=19, seed=1), run, "resume")
     with pytest.raises(DataError, match="does not exist"):
@@ -128,7 +167,7 @@ def test_minutes_end_the_schedule_by_the_clock(paint, fit, monkeypatch):
 @pytest.mark.parametrize(("epochs", "distorted"), [(15, 0), (20, 12)])
 def test_only_the_middle_of_a_long_run_is_distorted(paint, fit, monkeypatch, epochs, distorted):
     seen = []
-    monkeypatch.setattr(loop, "erase", lambda images, share: seen.append(share) or images)
+    monkeypatch.setattr(whitened, "erase", lambda images, share: seen.append(share) or images)
     fit(paint, arch="small", epochs=epochs, batch_size=1000)  # one step in each epoch
     assert seen == [0.3] * distorted
 
@@ -144,8 +183,8 @@ def test_fp16_learns_through_its_loss_scaler(paint, fit):
 
 def test_the_default_network_follows_the_images(paint, fit, tmp_path, capsys):
     for file in shutil.copytree(paint, tmp_path / "grey").glob("*/*"):
-        with Image.open(file) as picture:
-            picture.convert("L").save(file)
+        with Image.open(file) as image:
+            image.convert("L").save(file)
     states = [fit(data, epochs=1) for data in (paint, tmp_path / "grey")]
     assert [(state.recipe.arch, state.card.resize.shape) for state in states] == [
         ("medium", (16, 16, 3)),
@@ -185,20 +224,35 @@ def test_a_head_that_makes_no_mistakes_is_not_fine_tuned(paint, backbone, fit):
     ("losses", "epochs", "kept"), [([1.1, 1.2], 2, 0), ([0.9, 0.95, 0.95], 3, 1), ([1.1, 0.9, 0.8, 0.7], 4, 4)]
 )
 def test_fine_tuning_is_kept_only_as_far_as_validation_gains(paint, backbone, fit, monkeypatch, losses, epochs, kept):
-    scores, fit_head, record, seen = iter(losses), loop.fit_head, loop._record, []
+    scores, fit_head, seen = iter(losses), loop.fit_head, []
 
-    def record_with_weights(state, *rest):
-        seen.append(state.network.head.weight.detach().clone())
-        record(state, *rest)
+    def copy_weights(network):
+        seen.append(network.head.weight.detach().clone())
+        return weights_of(network)
 
     monkeypatch.setattr(loop, "fit_head", lambda *given: fit_head(*given)._replace(top1=0.1, loss=1.0))
     monkeypatch.setattr(loop, "score", lambda *_: Score(0.1, next(scores), 1.0))
-    monkeypatch.setattr(loop, "_record", record_with_weights)
+    monkeypatch.setattr(loop, "weights_of", copy_weights)
     state = fit(paint, arch=backbone, size=(32, 32))
     assert (state.epochs_done, state.source().card.provenance["epochs"]) == (epochs, kept)
-    assert [torch.equal(weights, state.network.head.weight) for weights in seen] == [
+    assert [torch.equal(weights, state.weights["head.weight"]) for weights in seen] == [
         number == kept for number in range(epochs + 1)
     ]
+
+
+def test_export_refuses_to_replace_the_checkpoint(finished):
+    before = (finished / "checkpoint.pt").read_bytes()
+    with pytest.raises(ConvserveError, match="would be lost"):
+        export(str(finished), finished / "checkpoint.pt")
+    assert (finished / "checkpoint.pt").read_bytes() == before
+
+
+def test_the_classes_are_printed_and_can_be_named_by_their_depth(noisy_folders, tmp_path, capsys):
+    for seed, kind in enumerate(("color", "grayscale")):
+        noisy_folders(tmp_path / "raw" / kind, each=5, seed=seed)
+    command(tmp_path / "raw", tmp_path / "run", class_depth=2, arch="linear", size="12x8", epochs=1, device="cpu")
+    assert "3 classes: blue (10), green (10), red (10)" in capsys.readouterr().err
+    assert Classifier(tmp_path / "run/model.onnx").card.resize.shape == (8, 12, 3)
 
 
 def test_a_checkpoint_cannot_run_code(tmp_path):

@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from convserve.datasets import read_dataset
+from convserve.datasets import Dataset, Sample, read_dataset
 from convserve.errors import DataError
 from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ModelCard, ResizeRule
 from convserve_training.data import cache
-from convserve_training.data.splits import prepare
+from convserve_training.data.splits import describe_classes, prepare
 
 CARD = ModelCard(labels=["blue", "green", "red"], resize=ResizeRule(height=8, width=8, crop_fraction=0.9))
 
@@ -22,6 +22,12 @@ def split(tmp_path):
 
 def paths(samples):
     return {sample.path for sample in samples}
+
+
+def test_only_so_many_classes_are_printed(tmp_path):
+    line = describe_classes(Dataset("many", {"all": [Sample(tmp_path, f"{number:04}") for number in range(1020)]}))
+    assert line.startswith("1,020 classes: 0000 (1), 0001 (1)")
+    assert line.endswith("0019 (1) and 1,000 more")
 
 
 def test_validation_is_a_seeded_share_of_every_class(paint, split):

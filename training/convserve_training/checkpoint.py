@@ -1,6 +1,5 @@
 """A run's `checkpoint.pt`: all that is needed to export the run, or to go on with it."""
 
-import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -9,18 +8,21 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from convserve.errors import ConvserveError, DataError
+from convserve.errors import ConvserveError, DataError, one_line
 from convserve.files import replacing
 from convserve.model.card import ModelCard
 from convserve_export.from_torch.source import TorchSource
-from convserve_training import networks
+from convserve_training.networks import family_of
+from convserve_training.networks.family import Family
 from convserve_training.recipe import Recipe
 
 FILE_NAME = "checkpoint.pt"
 FORMAT_VERSION = 1
 
+Weights = dict[str, Tensor]
 
-class Epoch(BaseModel):
+
+class Epoch(BaseModel, frozen=True):
     number: int  # 0 is the head alone, fitted on features
     loss: float | None
     val_top1: float
@@ -29,27 +31,40 @@ class Epoch(BaseModel):
     seconds: float
 
 
-@dataclass
+@dataclass(frozen=True)
 class Checkpoint:
+    """A run as it stood between two epochs."""
+
     recipe: Recipe
     card: ModelCard
-    network: nn.Sequential
-    history: list[Epoch] = field(default_factory=list)
+    weights: Weights
+    history: tuple[Epoch, ...] = ()
     progress: float = 0.0  # the share of the schedule that is done
     optimisers: list[dict[str, Any]] = field(default_factory=list)  # state dicts, the loss scaler's last
     kept: int = -1  # the entry of `history` that is exported
-    kept_weights: dict[str, Tensor] | None = None  # its weights, once `network` has moved on from them
+    kept_weights: Weights | None = None  # its weights, once `weights` have moved on from them
 
     @property
     def epochs_done(self) -> int:
         return self.history[-1].number if self.history else 0
 
+    @property
+    def family(self) -> Family:
+        return family_of(self.recipe.arch, self.recipe.pretrained)
+
+    def network(self, weights: Weights | None = None) -> nn.Sequential:
+        """A new network, with these weights or else the latest."""
+        network = family_of(self.recipe.arch).build(self.card.resize, len(self.card.labels))
+        try:
+            network.load_state_dict(weights or self.weights)
+        except RuntimeError as error:
+            raise DataError(f"the weights in {FILE_NAME} do not fit {self.recipe.arch}: {one_line(error)}") from None
+        return network
+
     def source(self) -> TorchSource:
         """The kept epoch's network, with its temperature folded into the head."""
-        kept, network = self.history[self.kept], copy.deepcopy(self.network)
-        if self.kept_weights:
-            network.load_state_dict(self.kept_weights)
-        for parameter in networks.head_of(network).parameters():
+        kept, network = self.history[self.kept], self.network(self.kept_weights)
+        for parameter in network[-1].parameters():
             parameter.data /= kept.temperature
         provenance = self.card.provenance | {"epochs": kept.number, "temperature": round(kept.temperature, 4)}
         card = self.card.model_copy(update={"provenance": provenance})
@@ -61,7 +76,7 @@ class Checkpoint:
             "format_version": FORMAT_VERSION,
             "recipe": self.recipe.model_dump(),
             "card": self.card.model_dump(),
-            "network": self.network.state_dict(),
+            "network": self.weights,
             "history": [epoch.model_dump() for epoch in self.history],
             "progress": self.progress,
             "optimisers": self.optimisers,
@@ -72,11 +87,9 @@ class Checkpoint:
     @classmethod
     def of(cls, contents: dict[str, Any]) -> Self:
         recipe, card = Recipe(**contents["recipe"]), ModelCard(**contents["card"])
-        network = networks.build(recipe.arch, card.resize, len(card.labels))
-        network.load_state_dict(contents["network"])
-        history = [Epoch(**epoch) for epoch in contents["history"]]
+        history = tuple(Epoch(**epoch) for epoch in contents["history"])
         rest = {name: contents[name] for name in ("progress", "optimisers", "kept", "kept_weights")}
-        return cls(recipe, card, network, history, **rest)
+        return cls(recipe, card, contents["network"], history, **rest)
 
     def save(self, run: Path) -> None:
         # Through a file object, a full disk is an OSError that names its cause.
@@ -95,5 +108,15 @@ class Checkpoint:
             return cls.of(contents)
         except ConvserveError:
             raise
-        except Exception as error:  # zip, pickle, lookup and shape errors
+        except Exception as error:  # zip, pickle and lookup errors
             raise DataError(f"{path} is damaged, or is not a convserve checkpoint") from error
+
+
+def weights_of(network: nn.Module) -> Weights:
+    """A copy on the CPU, which further training leaves alone."""
+    return {name: value.to("cpu", copy=True) for name, value in network.state_dict().items()}
+
+
+def load_source(run: Path) -> TorchSource:
+    """What `convserve export RUN` calls, through an entry point."""
+    return Checkpoint.load(run).source()

@@ -11,7 +11,8 @@ import typer
 from convserve.errors import ConvserveError
 from convserve.runtime.memory import keep_all_freed_memory
 from convserve.terminal import printable
-from convserve_training.config import Precision, TrainOptions, parse_size
+from convserve_export.size import parse_size
+from convserve_training.config import Precision, TrainOptions
 
 _ARCH_HELP = (
     "small, medium, lenet, alexnet, linear, mlp, hog, any timm name, or layers such as 'conv 5x5x16, pool, conv, pool, "
@@ -32,6 +33,9 @@ def command(
     out: Annotated[
         Path, typer.Option(file_okay=False, help="The folder for model.onnx, checkpoint.pt and report.html.")
     ],
+    class_depth: Annotated[
+        int | None, typer.Option(min=1, help="The level of folders under DATA that names the classes.")
+    ] = None,
     arch: Annotated[str | None, typer.Option(help=_ARCH_HELP)] = None,
     pretrained: Annotated[
         bool | None, typer.Option("--pretrained/--from-scratch", help="Default: pretrained, for a timm name.")
@@ -63,12 +67,12 @@ def command(
     shape = None if size is None else parse_size(size)
     options = TrainOptions(arch, pretrained, shape, epochs, minutes, batch_size, learning_rate, flip, precision, seed)
 
+    # PyTorch takes seconds to import; --help should not.
     from convserve_training.run import train
-    from convserve_training.run_folder import PAGE  # PyTorch takes seconds to import; --help should not
+    from convserve_training.run_folder import PAGE, IfExists
 
     keep_all_freed_memory()
-    if model := train(
-        data, out, options, "resume" if resume else "overwrite" if overwrite else "refuse", device, started
-    ):
+    if_exists: IfExists = "resume" if resume else "overwrite" if overwrite else "refuse"
+    if model := train(data, out, options, if_exists, device, started, class_depth):
         print(printable(f"Wrote {model} and {out / PAGE} in {time.monotonic() - started:.0f} s"))
         print(printable(f"Serve it with: convserve serve {shlex.quote(str(model))}"))

@@ -5,20 +5,21 @@ from torch import Tensor, nn
 
 from convserve.terminal import progress
 from convserve_export.from_torch.source import Normalise
-from convserve_training.checkpoint import Checkpoint
 from convserve_training.data.cache import CachedImages
 from convserve_training.distributed import Distributed
+from convserve_training.recipe import Recipe
 
 CPU_BATCH_PIXELS = 400_000  # in `outputs`: the activations of larger batches fall out of the CPU's cache
 
 
 class DeviceModel:
-    def __init__(self, state: Checkpoint, distributed: Distributed) -> None:
-        self.distributed, self.recipe = distributed, state.recipe
+    def __init__(self, network: nn.Sequential, recipe: Recipe, distributed: Distributed) -> None:
+        self.distributed, self._precision = distributed, recipe.precision
         # Channels-last is the images' own layout, and the faster one for convolutions.
-        self.network = state.network.to(distributed.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self._normalise = Normalise(self.recipe.mean, self.recipe.std).to(distributed.device)
-        width, height = self.recipe.size
+        self.network = network.to(distributed.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.head: nn.Linear = self.network[-1]
+        self._normalise = Normalise(recipe.mean, recipe.std).to(distributed.device)
+        width, height = recipe.size
         self.batch_size = max(1, CPU_BATCH_PIXELS * (1 if distributed.device.type == "cpu" else 16) // (width * height))
 
     def inputs(self, cached: CachedImages, positions: Tensor) -> Tensor:
@@ -32,7 +33,7 @@ class DeviceModel:
         module = (self.network if part is None else part).eval()
         share = torch.arange(len(cached)).tensor_split(self.distributed.size)[self.distributed.rank]
         batches = torch.split(share, self.batch_size) if len(share) else ()
-        with self.distributed.autocast(self.recipe.precision):
+        with self.distributed.autocast(self._precision):
             mine = [
                 module(self.inputs(cached, batch)).float().cpu()
                 for batch in progress(batches, len(batches), description)

@@ -1,13 +1,13 @@
-"""The settings of a run, fixed when it starts."""
+"""The settings of a run, fixed before its first epoch."""
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from convserve_training.config import Precision, Size
-from convserve_training.networks import family
+from convserve_export.size import Size
+from convserve_training.config import Precision
 
 
 class Recipe(BaseModel):
-    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+    model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)
 
     arch: str
     pretrained: bool
@@ -29,8 +29,3 @@ class Recipe(BaseModel):
     early_stopping: bool = Field(alias="gives_up")
     data_fingerprint: str = ""
     training_s: float | None = None  # what `minutes` leaves for the epochs
-
-    @property
-    def starts_from_features(self) -> bool:
-        """Whether the backbone is of use as it is, so that the head is fitted first and an epoch has to beat that."""
-        return self.pretrained or family(self.arch) == "hog"

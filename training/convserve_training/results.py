@@ -11,47 +11,49 @@ from convserve.html import Section, Table
 from convserve.runtime.classifier import Classifier
 from convserve.terminal import note, printable
 from convserve_export.from_torch.exporter import export
+from convserve_export.size import format_size
 from convserve_training.checkpoint import Checkpoint
 from convserve_training.data.splits import TrainingSplits
 from convserve_training.distributed import Distributed
 from convserve_training.run_folder import MODEL, PAGE, REPORT, SCRATCH
 
 
-def publish(state: Checkpoint, splits: TrainingSplits, run: Path, distributed: Distributed) -> None:
+def publish(checkpoint: Checkpoint, splits: TrainingSplits, run: Path, distributed: Distributed) -> None:
     """The files are made in the scratch folder, so a server that watches `run` sees only the finished model."""
     scratch = run / SCRATCH
-    export(state.source(), scratch / MODEL)
+    export(checkpoint.source(), scratch / MODEL)
     classifier = Classifier(scratch / MODEL, "cpu" if distributed.device.type == "cpu" else "auto")
     result = evaluate(classifier, splits.scored)
-    sections = [_training(state, splits)]
+    sections = [_training(checkpoint, splits)]
     if splits.findings:
         sections.append(Section("Look into the data", splits.findings))
     shifts = write_page(scratch / PAGE, classifier, splits.scored, result, splits.scored_name, sections)
     report = {
-        "recipe": state.recipe.model_dump(),
-        "epochs": [epoch.model_dump() for epoch in state.history],
-        "kept_epoch": state.history[state.kept].number,
+        "recipe": checkpoint.recipe.model_dump(),
+        "epochs": [epoch.model_dump() for epoch in checkpoint.history],
+        "kept_epoch": checkpoint.history[checkpoint.kept].number,
         "findings": splits.findings,
         "data": splits.scored_name,
         **dataclasses.asdict(result),
         "shifts": [dataclasses.asdict(shift) for shift in shifts],
     }
     (scratch / REPORT).write_text(json.dumps(report, indent=2) + "\n")
-    state.card.accuracy = result.accuracy(printable(splits.scored_name))
-    record(classifier, state.card.accuracy)
-    state.save(run)
+    accuracy = result.accuracy(printable(splits.scored_name))
+    record(classifier, accuracy)
+    dataclasses.replace(checkpoint, card=checkpoint.card.model_copy(update={"accuracy": accuracy})).save(run)
     for name in (REPORT, PAGE, MODEL):
         (scratch / name).replace(run / name)
-    note(f"Top-1 {result.top1:.2%} on {result.images:,} images of {splits.scored_name}")
+    copies = f", without {result.trained_on:,} copies of training images" if result.trained_on else ""
+    note(f"Top-1 {result.top1:.2%} on {result.images:,} images of {splits.scored_name}{copies}")
 
 
-def _training(state: Checkpoint, splits: TrainingSplits) -> Section:
-    recipe, history, kept = state.recipe, state.history, state.history[state.kept]
+def _training(checkpoint: Checkpoint, splits: TrainingSplits) -> Section:
+    recipe, history, kept = checkpoint.recipe, checkpoint.history, checkpoint.history[checkpoint.kept]
     facts = {
         "Network": recipe.arch + (", pretrained" if recipe.pretrained else ""),
-        "Input": "{}x{}".format(*recipe.size),
+        "Input": format_size(recipe.size),
         "Images": f"{len(splits.train):,} to train on, {len(splits.val):,} to validate on",
-        "Kept": f"epoch {kept.number} of {state.epochs_done}" if kept.number else "the head fitted on features",
+        "Kept": f"epoch {kept.number} of {checkpoint.epochs_done}" if kept.number else "the head fitted on features",
         "Validation top-1": f"{kept.val_top1:.1%}",
         "Temperature": f"{kept.temperature:.2f}",
         "Time in training": f"{sum(epoch.seconds for epoch in history):,.0f} s",

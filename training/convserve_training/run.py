@@ -7,22 +7,22 @@ from pathlib import Path
 
 from convserve.datasets import Dataset, read_dataset
 from convserve.errors import DataError
+from convserve.model import fingerprints
 from convserve.report import formatting, layer_report
 from convserve.terminal import note
 from convserve_export.from_torch.exporter import export
 from convserve_export.from_torch.source import TorchSource
+from convserve_export.size import format_size
 from convserve_training import loop
 from convserve_training.checkpoint import Checkpoint
 from convserve_training.config import TrainOptions
-from convserve_training.data.splits import TrainingSplits, prepare
+from convserve_training.data.splits import TrainingSplits, describe_classes, prepare
 from convserve_training.device_model import DeviceModel
 from convserve_training.distributed import Distributed, TorchDevice
-from convserve_training.networks import family, head_of, layer_lists
-from convserve_training.optim.muon import muon_rate
 from convserve_training.planning import plan
 from convserve_training.results import publish
 from convserve_training.run_folder import MODEL, SCRATCH, IfExists, claim
-from convserve_training.time_budget import time_budget
+from convserve_training.time_budget import fit_to_clock
 
 
 def train(
@@ -32,6 +32,7 @@ def train(
     if_exists: IfExists = "refuse",
     device: TorchDevice = "auto",
     started: float | None = None,
+    class_depth: int | None = None,
 ) -> Path | None:
     """Fill the folder `run`, and return the model file's path; under torchrun, only in the first process.
 
@@ -43,61 +44,60 @@ def train(
         claim(run, if_exists) if distributed.is_main else contextlib.nullcontext(False) as resuming,
     ):
         with distributed.main_first():
-            dataset = read_dataset(data)
-        state = _shared_state(dataset, run, options, resuming, distributed)
+            dataset = read_dataset(data, class_depth=class_depth)
+        note(describe_classes(dataset))
+        checkpoint = _shared_start(dataset, run, options, resuming, distributed)
         with distributed.main_first():
-            splits = prepare(dataset, state.card, state.recipe.seed, run / SCRATCH)
-        _check_data(state, splits, run, distributed)
-        device_model = DeviceModel(state, distributed)
-        _announce(state, splits, distributed)
+            splits = prepare(dataset, checkpoint.card, checkpoint.recipe.seed, run / SCRATCH)
+        checkpoint = _with_data(checkpoint, splits, run, distributed)
+        model = DeviceModel(checkpoint.network(), checkpoint.recipe, distributed)
+        _announce(checkpoint, splits, model)
 
-        if not state.history:
-            loop.start(state, splits, device_model)
-            if state.recipe.minutes and state.progress < 1:
-                state.recipe.training_s, steps = distributed.broadcast(
-                    time_budget(state, splits, device_model, 60 * state.recipe.minutes, started)
-                )
-                if family(state.recipe.arch) == "whitened" and not (options.learning_rate or options.epochs):
-                    state.recipe.learning_rate = muon_rate(state.recipe.arch, steps)
-            if state.history and distributed.is_main:
-                state.save(run)
-        if state.progress < 1:
-            for _ in loop.epochs(state, splits, device_model):
+        if not checkpoint.history:
+            checkpoint = loop.start(checkpoint, splits, model)
+            if checkpoint.recipe.minutes and checkpoint.progress < 1:
+                recipe = distributed.broadcast(fit_to_clock(checkpoint, splits, model, options, started))
+                checkpoint = dataclasses.replace(checkpoint, recipe=recipe)
+            if checkpoint.history and distributed.is_main:
+                checkpoint.save(run)
+        if checkpoint.progress < 1:
+            for checkpoint in loop.epochs(checkpoint, splits, model):  # noqa: B020 - each follows from the last
                 if distributed.is_main:
-                    state.save(run)
+                    checkpoint.save(run)
         if not distributed.is_main:
             return None
-        publish(state, splits, run, distributed)
+        publish(checkpoint, splits, run, distributed)
     return run / MODEL
 
 
-def _shared_state(
+def _shared_start(
     dataset: Dataset, run: Path, options: TrainOptions, resuming: bool, distributed: Distributed
 ) -> Checkpoint:
     """The main process plans or loads the run, so the other machines need neither its files nor the model hub."""
     if not distributed.is_main:
         return Checkpoint.of(distributed.broadcast({}))
-    state = _load(run, options) if resuming else plan(dataset, options, distributed.size)
-    if not resuming and layer_lists.is_list(state.recipe.arch):
-        _print_layers(state, run / SCRATCH / MODEL)
-    distributed.broadcast(state.contents())
-    return state
+    checkpoint = _load(run, options) if resuming else plan(dataset, options, distributed.size)
+    if not resuming and checkpoint.family.prints_layers:
+        _print_layers(checkpoint, run / SCRATCH / MODEL)
+    distributed.broadcast(checkpoint.contents())
+    return checkpoint
 
 
 def _load(run: Path, options: TrainOptions) -> Checkpoint:
-    state = Checkpoint.load(run)
+    checkpoint = Checkpoint.load(run)
     for name, asked in dataclasses.asdict(options).items():
-        if asked is not None and asked != (stored := getattr(state.recipe, name)):
+        if asked is not None and asked != (stored := getattr(checkpoint.recipe, name)):
             option = name.replace("_", "-")
+            asked, stored = map(format_size, (asked, stored)) if name == "size" else (asked, stored)
             raise DataError(f"--{option} is {asked}, but {run} was started with {stored}; leave it out to resume")
-    note(f"Resuming {run} after epoch {state.epochs_done}")
-    return state
+    note(f"Resuming {run} after epoch {checkpoint.epochs_done}")
+    return checkpoint
 
 
-def _check_data(state: Checkpoint, splits: TrainingSplits, run: Path, distributed: Distributed) -> None:
-    recipe, fingerprint = state.recipe, splits.fingerprint()
-    recipe.data_fingerprint = recipe.data_fingerprint or fingerprint
-    if fingerprint != recipe.data_fingerprint:
+def _with_data(checkpoint: Checkpoint, splits: TrainingSplits, run: Path, distributed: Distributed) -> Checkpoint:
+    """Check the images against the run, and record them in its recipe and card."""
+    recipe, fingerprint = checkpoint.recipe, splits.fingerprint()
+    if recipe.data_fingerprint not in ("", fingerprint):
         raise DataError(f"the training or validation images are not those that {run} began with; start a new run")
     if len(set(distributed.gather(fingerprint))) > 1:
         raise DataError("the machines of this run have different images; give each the same data")
@@ -105,19 +105,25 @@ def _check_data(state: Checkpoint, splits: TrainingSplits, run: Path, distribute
         raise DataError(
             f"a batch has {batch} images, and each of {distributed.size} processes needs 2; see --batch-size"
         )
-    state.card.provenance["training_images"] = len(splits.train)
+    provenance = checkpoint.card.provenance | {"training_images": len(splits.train)}
+    trained_on = [fingerprints.pack(splits.trained_on)]
+    return dataclasses.replace(
+        checkpoint,
+        recipe=recipe.model_copy(update={"data_fingerprint": fingerprint}),
+        card=checkpoint.card.model_copy(update={"provenance": provenance, "trained_on": trained_on}),
+    )
 
 
-def _announce(state: Checkpoint, splits: TrainingSplits, distributed: Distributed) -> None:
-    recipe, rule = state.recipe, state.card.resize
-    weights = sum(weight.numel() for weight in state.network.parameters())
+def _announce(checkpoint: Checkpoint, splits: TrainingSplits, model: DeviceModel) -> None:
+    recipe, rule, distributed = checkpoint.recipe, checkpoint.card.resize, model.distributed
+    weights = sum(weight.numel() for weight in model.network.parameters())
     note(
-        f"{len(state.card.labels):,} classes, {len(splits.train):,} images to train on, {len(splits.val):,} to "
-        f"validate on. Scored at the end: {splits.scored_name}"
+        f"{len(splits.train):,} images to train on, {len(splits.val):,} to validate on. "
+        f"Scored at the end: {splits.scored_name}"
     )
     note(
         f"Network: {recipe.arch}, {'pretrained' if recipe.pretrained else 'from scratch'}, {weights:,} parameters, "
-        f"{head_of(state.network).in_features:,} features, {rule.width}x{rule.height} "
+        f"{model.head.in_features:,} features, {format_size(recipe.size)} "
         f"{'grey' if rule.channels == 1 else 'RGB'} input"
     )
     number_type = str(distributed.number_type(recipe.precision)).removeprefix("torch.")
@@ -127,8 +133,8 @@ def _announce(state: Checkpoint, splits: TrainingSplits, distributed: Distribute
     )
 
 
-def _print_layers(state: Checkpoint, draft: Path) -> None:
+def _print_layers(checkpoint: Checkpoint, draft: Path) -> None:
     """The report of the file that will be served, which also shows before training that the network exports."""
-    export(TorchSource(state.network, state.recipe.mean, state.recipe.std, state.card), draft)
+    export(TorchSource(checkpoint.network(), checkpoint.recipe.mean, checkpoint.recipe.std, checkpoint.card), draft)
     for line in formatting.table(layer_report(draft), width=100):
         note(line)

@@ -5,8 +5,10 @@ import time
 from convserve.evaluation.shifts import DISTANCES_PX, images_tried
 from convserve.terminal import note
 from convserve_training.checkpoint import Checkpoint
+from convserve_training.config import TrainOptions
 from convserve_training.data.splits import TrainingSplits
 from convserve_training.device_model import DeviceModel
+from convserve_training.recipe import Recipe
 
 # Rough costs of what follows the last epoch.
 FINISHING_S = 4.0  # starting the exporter, drawing the report
@@ -17,21 +19,22 @@ DECODE_S = 0.0001
 LEAST_SHARE = 0.1
 
 
-def time_budget(
-    state: Checkpoint, splits: TrainingSplits, device_model: DeviceModel, budget_s: float, started: float
-) -> tuple[float, float]:
-    """The seconds left for the epochs, and about how many steps that is. `started` is by time.monotonic."""
-    tried = images_tried(state.card.resize)
-    probe = splits.val.subset(list(range(min(len(splits.val), 2 * device_model.batch_size))))
+def fit_to_clock(
+    planned: Checkpoint, splits: TrainingSplits, model: DeviceModel, options: TrainOptions, started: float
+) -> Recipe:
+    """The recipe with the seconds that `minutes` leaves for the epochs. `started` is by time.monotonic."""
+    recipe, budget_s = planned.recipe, 60 * (planned.recipe.minutes or 0)
+    tried = images_tried(planned.card.resize)
+    probe = splits.val.subset(list(range(min(len(splits.val), 2 * model.batch_size))))
     for _ in range(2):  # the first pass prepares kernels
         before = time.monotonic()
-        device_model.outputs(probe)
+        model.outputs(probe)
     image_s = (time.monotonic() - before) / len(probe)
     scored = len(splits.scored) + (1 + len(DISTANCES_PX)) * min(tried, len(splits.scored))
     reserve_s = (
         FINISHING_S
-        + EXPORT_S_PER_MODULE * len(list(state.network.modules()))
-        + EXPORT_S_PER_MILLION_WEIGHTS * sum(weight.numel() for weight in state.network.parameters()) / 1e6
+        + EXPORT_S_PER_MODULE * len(list(model.network.modules()))
+        + EXPORT_S_PER_MILLION_WEIGHTS * sum(weight.numel() for weight in model.network.parameters()) / 1e6
         + image_s * (len(splits.val) + SCORING_SLOWDOWN * scored)
         + DECODE_S * scored
     )
@@ -39,4 +42,7 @@ def time_budget(
     if overhead_s > (1 - LEAST_SHARE) * budget_s:
         note(f"Reading, exporting and scoring take about {overhead_s:.0f} s, so the run may overrun --minutes")
     seconds = max(budget_s - overhead_s, LEAST_SHARE * budget_s)
-    return seconds, seconds / (3 * image_s * state.recipe.batch_size)  # backward costs twice what forward does
+    steps = seconds / (3 * image_s * recipe.batch_size)  # backward costs twice what forward does
+    is_given = options.learning_rate or options.epochs
+    rate = recipe.learning_rate if is_given else planned.family.learning_rate(recipe.batch_size, steps)
+    return recipe.model_copy(update={"training_s": seconds, "learning_rate": rate})

@@ -1,13 +1,11 @@
-"""CachedImages decoded once, as the server will decode them, into a file that is mapped into memory."""
+"""Images decoded once, as the server will decode them, into a file that is mapped into memory."""
 
 import hashlib
-import itertools
 import json
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,10 +17,20 @@ from convserve.errors import DataError, ImageError
 from convserve.files import replacing, stamp_of
 from convserve.imaging.decode import Pixels
 from convserve.imaging.preprocess import to_pixels
+from convserve.model import fingerprints
 from convserve.model.card import ModelCard, ResizeRule
+from convserve.runtime.parallel import map_in_order
 from convserve.terminal import note, progress
 
+DIGEST_BYTES = 10
+INDEX_VERSION = 2  # a stopped run may have left a cache of an earlier kind
 CHUNK = 32  # images for each job: a small one decodes in less time than a job takes to hand over
+
+
+class DecodedImage(NamedTuple):
+    pixels: Pixels
+    digest: str  # the start of the pixels' fingerprint, in hex
+    file_digest: str | None  # the same of its file, if it has one of its own
 
 
 @dataclass
@@ -31,6 +39,7 @@ class CachedImages:
 
     samples: list[Sample]
     digests: list[str]  # of the pixels
+    file_digests: list[str | None]
     classes: Tensor  # int64 [N]
     file: Pixels  # uint8 [rows, H, W, C], mapped
     rows: Tensor  # int64 [N], into `file`
@@ -44,7 +53,11 @@ class CachedImages:
 
     def subset(self, positions: list[int]) -> Self:
         samples, digests = [self.samples[at] for at in positions], [self.digests[at] for at in positions]
-        return type(self)(samples, digests, self.classes[positions], self.file, self.rows[positions])
+        file_digests = [self.file_digests[at] for at in positions]
+        return type(self)(samples, digests, file_digests, self.classes[positions], self.file, self.rows[positions])
+
+    def fingerprints(self) -> set[bytes]:
+        return {bytes.fromhex(digest) for digest in (*self.digests, *self.file_digests) if digest}
 
 
 def load(samples: Sequence[Sample], card: ModelCard, folder: Path) -> CachedImages:
@@ -55,7 +68,7 @@ def load(samples: Sequence[Sample], card: ModelCard, folder: Path) -> CachedImag
         index = _write(samples, card.resize, pixel_file)
         with replacing(index_file) as draft:
             draft.write_text(json.dumps(index))
-    digests, causes = json.loads(index_file.read_text())
+    digests, file_digests, causes = json.loads(index_file.read_text())
     for position, cause in causes.items():
         note(f"Left out {samples[int(position)].path}: {cause}")
     kept = [position for position in range(len(samples)) if str(position) not in causes]
@@ -64,45 +77,53 @@ def load(samples: Sequence[Sample], card: ModelCard, folder: Path) -> CachedImag
     if causes:
         note(f"Left out {len(causes):,} unreadable of {len(samples):,} files")
     file = np.memmap(pixel_file, np.uint8, "r", shape=(len(kept), *card.resize.shape))
-    return CachedImages([samples[at] for at in kept], digests, classes[kept], file, torch.arange(len(kept)))
+    return CachedImages(
+        [samples[at] for at in kept], digests, file_digests, classes[kept], file, torch.arange(len(kept))
+    )
 
 
-def decoded(samples: Sequence[Sample], rule: ResizeRule) -> Iterator[Pixels | ImageError]:
+def decoded(samples: Sequence[Sample], rule: ResizeRule) -> Iterator[DecodedImage | ImageError]:
     """In order, on every core, with only a few chunks in memory."""
-
-    def one(sample: Sample) -> Pixels | ImageError:
-        if sample.pixels is not None and sample.pixels.shape == rule.shape and rule.crop_fraction == 1:
-            return sample.pixels
-        try:
-            return to_pixels(sample.source, rule)
-        except ImageError as error:
-            return error
-
-    cores = cpu_budget()
     chunks = (samples[at : at + CHUNK] for at in range(0, len(samples), CHUNK))
-    with ThreadPoolExecutor(cores) as pool:
-        while group := list(itertools.islice(chunks, 8 * cores)):
-            for outcomes in pool.map(lambda chunk: list(map(one, chunk)), group):
-                yield from outcomes
+    for outcomes in map_in_order(lambda chunk: [_decode(sample, rule) for sample in chunk], chunks, cpu_budget()):
+        yield from outcomes
 
 
-def _write(samples: Sequence[Sample], rule: ResizeRule, path: Path) -> tuple[list[str], dict[int, str]]:
-    """The digest of each row written, and position -> cause for the unreadable samples."""
-    digests, causes = [], {}
+def _decode(sample: Sample, rule: ResizeRule) -> DecodedImage | ImageError:
+    pixels, file_digest = sample.pixels, None
+    try:
+        if pixels is None:
+            data = sample.path.read_bytes()
+            pixels, file_digest = to_pixels(data, rule), fingerprints.of_file(data)[:DIGEST_BYTES].hex()
+        elif pixels.shape != rule.shape or rule.crop_fraction != 1:
+            pixels = to_pixels(pixels, rule)
+    except OSError as error:
+        return ImageError(f"the file cannot be read: {error.strerror}")
+    except ImageError as error:
+        return error
+    return DecodedImage(pixels, fingerprints.of_pixels(pixels)[:DIGEST_BYTES].hex(), file_digest)
+
+
+def _write(
+    samples: Sequence[Sample], rule: ResizeRule, path: Path
+) -> tuple[list[str], list[str | None], dict[int, str]]:
+    """The two digests of each row written, and position -> cause for the unreadable samples."""
+    digests, file_digests, causes = [], [], {}
     # Plain writes: through a mapping, a full disk would be a crash instead of an error.
     with replacing(path) as draft, draft.open("wb") as file:
         for position, outcome in enumerate(progress(decoded(samples, rule), len(samples), "Reading images")):
             if isinstance(outcome, ImageError):
                 causes[position] = str(outcome)
             else:
-                file.write(row := outcome.tobytes())
-                digests.append(hashlib.sha256(row).hexdigest()[:20])
-    return digests, causes
+                file.write(outcome.pixels.tobytes())
+                digests.append(outcome.digest)
+                file_digests.append(outcome.file_digest)
+    return digests, file_digests, causes
 
 
 def _key(samples: Sequence[Sample], rule: ResizeRule) -> str:
     """Changes when the rule or any file does."""
-    key = hashlib.sha256(rule.model_dump_json().encode())
+    key = hashlib.sha256(f"{INDEX_VERSION} {rule.model_dump_json()}".encode())
     for path, _, pixels in samples:
         key.update(ascii((str(path), stamp_of(path))).encode() if pixels is None else pixels.tobytes())
     return key.hexdigest()[:20]

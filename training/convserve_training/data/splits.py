@@ -1,4 +1,4 @@
-"""Which images train, which steer options, and which are only scored at the end."""
+"""Which images train, which steer choices, and which are only scored at the end."""
 
 import hashlib
 import random
@@ -16,6 +16,7 @@ from convserve_training.data.cache import CachedImages
 
 HELD_OUT_SHARE = 0.15
 ENOUGH_HELD_OUT, ENOUGH_FOR_A_CLASS = 2000, 20  # beyond the greater of these, images do more good in training
+MOST_CLASSES_SHOWN = 20
 IMBALANCE = 3  # the largest class over the smallest
 _HELD_BACK: list[str] = ["val", "test"]
 
@@ -27,6 +28,7 @@ class TrainingSplits:
     scored: list[Sample]  # by the finished model, unreadable ones included
     scored_name: str
     findings: list[str]  # what the user should know about the data
+    trained_on: set[bytes]  # fingerprints of the images that no later score may count
 
     def fingerprint(self) -> str:
         """Changes with anything that could change the weights."""
@@ -46,6 +48,14 @@ def training_samples(dataset: Dataset) -> list[Sample]:
     return samples
 
 
+def describe_classes(dataset: Dataset) -> str:
+    """A wrong folder shows at once in the names."""
+    counts = sorted(Counter(sample.name for sample in training_samples(dataset)).items())
+    shown = ", ".join(f"{name} ({count:,})" for name, count in counts[:MOST_CLASSES_SHOWN])
+    more = f" and {len(counts) - MOST_CLASSES_SHOWN:,} more" * (len(counts) > MOST_CLASSES_SHOWN)
+    return f"{len(counts):,} classes: {shown}{more}"
+
+
 def prepare(dataset: Dataset, card: ModelCard, seed: int, folder: Path) -> TrainingSplits:
     """Decode every split into `folder`.
 
@@ -62,12 +72,17 @@ def prepare(dataset: Dataset, card: ModelCard, seed: int, folder: Path) -> Train
         raise DataError(f"class {lost[0]!r} has no readable image to train on; mend or remove {example}")
     parts = {"train": train} | {split: cache.load(samples, card, folder) for split, samples in others.items()}
     findings = [*_imbalance(train), *_conflicts(train), *_duplicates(parts)]
+    usable, known = list(others), set(train.digests)
+    while usable and known.issuperset(parts[usable[-1]].digests):
+        findings.append(f"The {usable.pop()} split is not used, as all of its images are copies of training images.")
     for finding in findings:
         note(finding)
-    train, val = (train, parts["val"]) if len(others) == 2 else _hold_out(train, seed)
-    if not others:
-        return TrainingSplits(train, val, val.samples, f"{dataset.name}, held out for validation", findings)
-    return TrainingSplits(train, val, others[dataset.scoring_split], dataset.describe(dataset.scoring_split), findings)
+    train, val = (train, parts["val"]) if len(usable) == 2 else _hold_out(train, seed)
+    if not usable:
+        name = f"{dataset.name}, held out for validation"
+        return TrainingSplits(train, val, val.samples, name, findings, train.fingerprints())
+    scored = usable[-1]
+    return TrainingSplits(train, val, others[scored], dataset.describe(scored), findings, parts["train"].fingerprints())
 
 
 def _hold_out(cached: CachedImages, seed: int) -> tuple[CachedImages, CachedImages]:
@@ -106,14 +121,14 @@ def _conflicts(train: CachedImages) -> list[str]:
 
 
 def _duplicates(parts: dict[str, CachedImages]) -> list[str]:
-    """CachedImages with the same pixels, at the model's input size, as one in an earlier split."""
+    """Images with the same pixels, at the model's input size, as one in an earlier split."""
     findings, earlier = [], dict[str, Sample]()
     for split, cached in parts.items():
         own = list(zip(cached.digests, cached.samples, strict=True))
         if copies := [f"{sample.path} = {earlier[digest].path}" for digest, sample in own if digest in earlier]:
             findings.append(
-                f"{len(copies):,} of {len(own):,} {split} images are exact duplicates of images in another split, "
-                f"which flatters their score: {some(copies, 3)}."
+                f"{len(copies):,} of {len(own):,} {split} images are exact duplicates of images in another split: "
+                f"{some(copies, 3)}."
             )
         earlier.update(own)
     return findings

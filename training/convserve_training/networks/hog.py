@@ -1,14 +1,34 @@
 """The features of the time before learned ones, written in operators that export to ONNX."""
 
 import math
+from collections import OrderedDict
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, conv2d, pad
 
+from convserve.model.card import ResizeRule
+from convserve_export.size import Size
+from convserve_training.data.preview import Preview
+from convserve_training.networks.family import Defaults, Family, Input
+
 CELL_PX = 8
 ORIENTATIONS = 9
 COLOUR_BINS = 8  # for each channel
+
+
+class Hog(Family):
+    defaults = Defaults(0, 256, 1e-3, 0)
+    starts_from_features = True
+    smallest_px, usual_px = CELL_PX, (2 * CELL_PX, 320)
+
+    def input(self, size: Size | None, preview: Preview) -> Input:
+        rule = super().input(size, preview).rule
+        return Input(rule, [0.0] * rule.channels, [1.0] * rule.channels)  # the colour histogram has fixed levels
+
+    def build(self, rule: ResizeRule, classes: int) -> nn.Sequential:
+        features = ORIENTATIONS * (rule.height // CELL_PX) * (rule.width // CELL_PX) + rule.channels * COLOUR_BINS
+        return nn.Sequential(OrderedDict(backbone=HogFeatures(), head=nn.Linear(features, classes)))
 
 
 class HogFeatures(nn.Module):

@@ -1,5 +1,6 @@
 """A network written as text, such as "conv 5x5x16, pool, conv, pool, dense"."""
 
+import contextlib
 import math
 import re
 from collections import Counter, OrderedDict
@@ -10,6 +11,9 @@ from torch import nn
 
 from convserve.errors import ModelError
 from convserve.model.card import ResizeRule
+from convserve_export.size import Size, swap_advice
+from convserve_training.data.preview import SMALL_IMAGE_PX
+from convserve_training.networks.family import Defaults, Family
 
 _ALEXNET = (
     "pool 3 stride 2, conv 5x5x256 pad 2 groups 2, pool 3 stride 2, conv 3x3x384 pad 1, conv 3x3x384 pad 1 groups 2, "
@@ -20,6 +24,11 @@ NAMED = {
     "mlp": "dense 512, dense",
     "lenet": "conv 5x5x6, pool, conv 5x5x16, pool, dense 120, dense 84, dense",
     "alexnet": f"conv 11x11x96 stride 4, {_ALEXNET}",
+}
+_DEFAULTS = {
+    "linear": Defaults(10, 256, 1e-3, 0),  # without convolution, a shifted image is a different one
+    "mlp": Defaults(10, 256, 1e-3, 0),
+    "alexnet": Defaults(10, 256, 5e-4, 1 / 16),
 }
 SMALL_ALEXNET = f"conv 5x5x96 stride 2 pad 2, {_ALEXNET}"  # the usual first layer needs 67 pixels or more
 MOST_PARAMETERS = 500_000_000  # an ONNX file holds 2 GB
@@ -49,6 +58,29 @@ def is_list(arch: str) -> bool:
     return not arch.startswith("local-dir:") and bool(re.search(r"[\s,;]|^(dense|conv)$", arch.strip().lower()))
 
 
+class LayerList(Family):
+    smallest_px, usual_px = 1, (1, SMALL_IMAGE_PX)
+
+    def __init__(self, arch: str) -> None:
+        super().__init__(arch)
+        self.defaults, self.prints_layers = _DEFAULTS.get(arch, Defaults(10, 128, 3e-3, 1 / 16)), is_list(arch)
+
+    def input_size(self, typical: Size) -> Size:
+        if self.arch == "alexnet" and max(typical) > SMALL_IMAGE_PX:
+            return 227, 227
+        return (32, 32) if self.arch in ("lenet", "alexnet") else super().input_size(typical)
+
+    def build(self, rule: ResizeRule, classes: int) -> nn.Sequential:
+        try:
+            return _build(self.arch, rule, classes)
+        except ModelError as error:
+            advice = ""
+            with contextlib.suppress(ModelError):
+                _build(self.arch, rule.model_copy(update={"width": rule.height, "height": rule.width}), classes)
+                advice = f". It would fit the other way round: {swap_advice((rule.width, rule.height))}"
+            raise ModelError(f"{error}{advice}") from None
+
+
 @dataclass
 class _Layer:
     number: int
@@ -74,7 +106,7 @@ class _Layer:
         return int(text)
 
 
-def build(arch: str, rule: ResizeRule, classes: int) -> nn.Sequential:
+def _build(arch: str, rule: ResizeRule, classes: int) -> nn.Sequential:
     """Where the list has no `relu`, one follows each conv and hidden dense. The last dense may be left out."""
     small = arch == "alexnet" and min(rule.height, rule.width) < 67
     pieces = _SEPARATORS.split(SMALL_ALEXNET if small else NAMED.get(arch, arch))

@@ -9,27 +9,25 @@ from torch.nn.functional import cross_entropy, linear
 from convserve.terminal import note
 from convserve_training.data.cache import CachedImages
 from convserve_training.device_model import DeviceModel
-from convserve_training.networks import head_of
 from convserve_training.optim.temperature import Score, score
+from convserve_training.recipe import Recipe
 
 PENALTIES = (3.0, 0.3, 0.03, 0.003)  # from strong to weak, as each fit starts from the last
 ENOUGH_FOR_A_START = 2000
 MOST_VALUES = 250_000_000  # features and logits held in memory: 1 GB
 
 
-def fit_head(device_model: DeviceModel, train: CachedImages, val: CachedImages) -> Score:
+def fit_head(model: DeviceModel, recipe: Recipe, train: CachedImages, val: CachedImages) -> Score:
     """Set the head to the logistic regression that does best on `val`, and return how well that is."""
-    head, device = head_of(device_model.network), device_model.distributed.device
+    head, device = model.head, model.distributed.device
     most = MOST_VALUES // (head.in_features + head.out_features)
-    if (
-        device_model.recipe.epochs != 0 and not device_model.recipe.early_stopping
-    ):  # epochs are sure to follow, and need only a start
+    if recipe.epochs != 0 and not recipe.early_stopping:  # epochs are sure to follow, and need only a start
         most = min(most, max(ENOUGH_FOR_A_START, 20 * head.out_features))
     if len(train) > most:
         note(f"The head is fitted on {most:,} of the images")
-        train = train.subset(sorted(random.Random(device_model.recipe.seed).sample(range(len(train)), most)))
+        train = train.subset(sorted(random.Random(recipe.seed).sample(range(len(train)), most)))
     features, val_features = (
-        device_model.outputs(part, device_model.network[:-1], "Computing features").to(device) for part in (train, val)
+        model.outputs(part, model.network[:-1], "Computing features").to(device) for part in (train, val)
     )
     # Centred, and of mean length 1, so that the same penalties suit every backbone.
     centre = features.mean(dim=0)
@@ -43,8 +41,8 @@ def fit_head(device_model: DeviceModel, train: CachedImages, val: CachedImages) 
         unscaled = {"weight": weight / scale, "bias": bias - weight @ centre / scale}
         fits.append((score(linear(val_features, **unscaled).cpu(), val.classes), unscaled))
     best, parameters = min(fits, key=lambda fit: fit[0].loss)
-    head.load_state_dict(device_model.distributed.broadcast({name: value.cpu() for name, value in parameters.items()}))
-    return device_model.distributed.broadcast(best)
+    head.load_state_dict(model.distributed.broadcast({name: value.cpu() for name, value in parameters.items()}))
+    return model.distributed.broadcast(best)
 
 
 def _regression(

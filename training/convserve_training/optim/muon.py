@@ -1,6 +1,5 @@
 """Muon, for convolutions that are followed by batch normalisation. torch.optim.Muon takes only 2-D weights."""
 
-import math
 from collections.abc import Iterable
 
 import torch
@@ -9,12 +8,6 @@ from torch import Tensor
 # Keller Jordan's quintic. It is steep at 0, so a few rounds bring small singular values near to 1.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 ROUNDS = 3
-_ONE_STEP_RATES = {"small": 0.5, "medium": 0.85}  # larger steps also keep the larger network from learning by heart
-
-
-def muon_rate(arch: str, steps: float) -> float:
-    """The peak learning rate for a run of so many steps. Each turns the weights by that much, whatever the batch."""
-    return min(0.1, _ONE_STEP_RATES[arch] / math.cbrt(max(1, steps)))
 
 
 class Muon(torch.optim.Optimizer):
