@@ -43,7 +43,7 @@ def write_checked(model: onnx.ModelProto, card: ModelCard, reference: Reference,
     with replacing(out) as draft:
         save_model(model, card, draft)
         try:
-            exported = Classifier(draft, "cpu")
+            exported = Classifier(draft, "cpu", engine="onnxruntime")  # other engines may round to 16 bits
             return max(_difference(exported, reference, size) for size in CHECKED_BATCH_SIZES)
         except ModelError as error:
             cause = str(error).replace(str(draft), draft.name).replace(draft.name, "the ONNX model")

@@ -50,7 +50,7 @@ def test_the_torchserve_page_gives_the_image_classifier_handlers_answers(tmp_pat
     convserve(*line, cwd=tmp_path)
 
     expected = network.eval()(handler(IMAGE)[None]).softmax(1)[0].tolist()
-    classifier = Classifier(tmp_path / given(line, "--out"))
+    classifier = Classifier(tmp_path / given(line, "--out"), engine="onnxruntime")
     assert next(classifier.score([encode(IMAGE)])) == pytest.approx(expected, abs=2e-3)
     levels = transforms.Compose(handler.transforms[:2])(IMAGE)
     assert np.abs(to_pixels(IMAGE, classifier.card.resize) - np.array(levels, int)).max() <= 1
@@ -69,7 +69,7 @@ def test_the_triton_page_gives_image_clients_answers(tmp_path):
     convserve(*line, cwd=tmp_path)
 
     levels = np.array(IMAGE.resize((32, 32), Image.Resampling.BILINEAR), int)
-    classifier = Classifier(tmp_path / given(line, "--out"))
+    classifier = Classifier(tmp_path / given(line, "--out"), engine="onnxruntime")
     assert np.abs(to_pixels(IMAGE, classifier.card.resize) - levels).mean() < 1  # it shrinks in two steps
     odds = np.exp((levels / 127.5 - 1).transpose(2, 0, 1).ravel() @ weights)
     assert classifier.run(levels[None].astype(np.uint8))[0] == pytest.approx(odds / odds.sum(), abs=1e-4)

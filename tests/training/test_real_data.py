@@ -34,6 +34,6 @@ def test_one_epoch_on_the_original_fashion_mnist_files(tmp_path):
 
 
 def test_the_bundled_model_is_as_good_as_its_card_says(real_data):
-    classifier = Classifier()
+    classifier = Classifier(engine="onnxruntime")
     result, stated = evaluate(classifier, class_samples(real_data("cifar10") / "test")), classifier.card.accuracy
     assert (result.top1, result.confidence) == pytest.approx((stated.top1, stated.confidence), abs=3e-4)

@@ -22,7 +22,10 @@ def publish(checkpoint: Checkpoint, splits: TrainingSplits, run: Path, distribut
     """The files are made in the scratch folder, so a server that watches `run` sees only the finished model."""
     scratch = run / SCRATCH
     export(checkpoint.source(), scratch / MODEL)
-    classifier = Classifier(scratch / MODEL, "cpu" if distributed.device.type == "cpu" else "auto")
+    # On the reference engine, so that the card's figure does not depend on what else is installed.
+    classifier = Classifier(
+        scratch / MODEL, "cpu" if distributed.device.type == "cpu" else "auto", engine="onnxruntime"
+    )
     result = evaluate(classifier, splits.scored)
     sections = [_training(checkpoint, splits)]
     if splits.findings:

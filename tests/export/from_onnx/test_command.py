@@ -143,7 +143,7 @@ def test_published_files_serve_with_the_numbers_of_bare_onnxruntime(real_data, t
         convserve("export", path, "--out", tmp_path / path.name, "--labels", labels, *options.split())
 
     photos = [path.read_bytes() for path in sorted(real_data("imagenet-full").glob("*/*"))[::20]]
-    with serving(*(tmp_path / path.name for path in sources)) as server:
+    with serving(*(tmp_path / path.name for path in sources), "--engine", "onnxruntime") as server:
         for path in sources:
             classes, _, prepare = PUBLISHED[path.stem]
             session, card = onnxruntime.InferenceSession(path), Classifier(tmp_path / path.name).card

@@ -8,8 +8,10 @@ from onnxruntime import quantization
 from convserve import Classifier, layer_report
 from convserve.errors import ModelError
 from convserve.model.labels import Labels
+from convserve.runtime import engines
 from convserve_export.from_onnx.importer import import_onnx
 from convserve_export.spec import ExportSpec
+from kit import colour_model
 
 MEAN, STD = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
 PIXELS = np.random.default_rng(1).integers(0, 256, (5, 8, 12, 3), np.uint8)
@@ -244,6 +246,12 @@ def test_labels_that_ultralytics_stores_are_used(foreign):
     helper.set_model_props(model, {"names": "{0: 'ant', 1: 'bee'}"})
     onnx.save(model, path)
     assert exported(path, labels=None).card.labels == ["ant", "bee"]
+
+
+def test_the_check_uses_onnxruntime_even_where_another_engine_would_be_faster(tmp_path, monkeypatch):
+    monkeypatch.setattr(engines, "has_openvino", lambda: pytest.fail("another engine was considered"))
+    slow = colour_model(tmp_path / "slow.onnx", ballast=2)
+    assert import_onnx(slow, tmp_path / "m.onnx", ExportSpec()).difference < 1e-5
 
 
 def test_a_model_file_can_be_given_other_labels(colours, tmp_path):

@@ -120,7 +120,7 @@ def test_served_resnet18_agrees_with_timm_and_pytorch(resnet18, real_data):
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(network))
     files = [path for name in ("imagenet-full", "imagenet-val", "photos") for path in real_data(name).rglob("*.*")]
     agreements = []
-    with serving(resnet18) as server, torch.inference_mode():
+    with serving(resnet18, "--engine", "onnxruntime") as server, torch.inference_mode():
         for data in (path.read_bytes() for path in sorted(files)):
             image = Image.open(io.BytesIO(data))
             if "icc_profile" not in image.info and image.getexif().get(0x0112, 1) == 1:  # timm ignores both

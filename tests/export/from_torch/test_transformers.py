@@ -78,7 +78,7 @@ def test_what_would_give_wrong_answers_is_refused(tmp_path, options, words):
 @pytest.mark.real_data
 def test_microsofts_resnet50_agrees_with_transformers(real_data, tmp_path):
     command("microsoft/resnet-50", tmp_path / "m.onnx")
-    classifier = Classifier(tmp_path / "m.onnx")
+    classifier = Classifier(tmp_path / "m.onnx", engine="onnxruntime")
     assert classifier.card.resize == ResizeRule(height=224, width=224, crop_fraction=0.875)
     assert (classifier.card.labels[1], classifier.card.class_ids[1]) == ("goldfish, Carassius auratus", "n01443537")
     report = layer_report(classifier.path)
