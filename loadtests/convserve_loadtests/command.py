@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from convserve.errors import ConvserveError
+from convserve.cli.outputs import check_output
 from convserve_loadtests.protocols import Protocol
 from convserve_loadtests.shapes import DEFAULT_DURATION_S, Shape
 
@@ -19,7 +19,7 @@ EXIT_INTERRUPTED = 130
 
 def command(
     url: Annotated[str, typer.Argument(help="The server's root, or the route that takes images.")],
-    images: Annotated[Path, typer.Option(help="An image or a folder of them. Class folders add accuracy.")],
+    images: Annotated[Path, typer.Option(help="An image, a folder or a CSV. Labels, as for eval, add accuracy.")],
     rate: Annotated[
         float | None, typer.Option(help="Open loop: Poisson arrivals a second (default: 20). With --slo: first guess.")
     ] = None,
@@ -81,10 +81,8 @@ def command(
         labels=labels,
         seed=seed,
     )
-    if html:  # found out now, not after a long run
-        html.parent.mkdir(parents=True, exist_ok=True)
-        if html.is_dir():
-            raise ConvserveError(f"{html} is a folder; give --html a file name, such as {html / 'load.html'}")
+    if html:
+        check_output("--html", html, "page", inputs=[images, labels])
 
     # By default the collector walks the requests in flight over and over, and its pauses would count as latency.
     gc.freeze()

@@ -60,16 +60,9 @@ class Driver:
     """Call `run` once. The public attributes can be read while it runs, and hold the results afterwards."""
 
     def __init__(
-        self,
-        target: Target,
-        payloads: Sequence[Payload],
-        truth: Sequence[int | None],
-        load: Load,
-        settings: LoadSettings,
-        clock: Clock,
+        self, target: Target, payloads: Sequence[Payload], load: Load, settings: LoadSettings, clock: Clock
     ) -> None:
-        self._target, self._payloads, self._truth, self._settings = target, payloads, truth, settings
-        self._clock = clock
+        self._target, self._payloads, self._settings, self._clock = target, payloads, settings, clock
         self.load = load
         self.plan = arrivals(load.rate, load.duration_s, load.shape, settings.seed) if load.rate else np.empty(0)
         self.log = RequestLog()
@@ -131,12 +124,12 @@ class Driver:
             self.faults["still unsent at --timeout"] += 1
             self.log.close(number, sent, sent, RequestOutcome.UNSENT)
             return RequestOutcome.UNSENT
-        which = number % len(self._payloads)
-        reply = await self._target.post(self._payloads[which], seconds)
+        payload = self._payloads[number % len(self._payloads)]
+        reply = await self._target.post(payload, seconds)
         self.log.close(number, sent, self.now(), reply.outcome)
         if reply.fault:
             self.faults[reply.fault] += 1
-        elif reply.answer is not None and self._truth[which] is not None:
+        elif reply.answer is not None and payload.truth is not None:
             self.scored += 1
-            self.correct += reply.answer == self._truth[which]
+            self.correct += reply.answer == payload.truth
         return reply.outcome

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 import orjson
 
-from convserve.errors import DataError
 from convserve.terminal import note, printable
 from convserve_loadtests.driver import SYSTEM_CLOCK, Clock, Driver, Load
-from convserve_loadtests.payloads import Classes, Payload, load_payloads, right_answers
+from convserve_loadtests.payloads import Payload, load_payloads
 from convserve_loadtests.progress import live_progress
 from convserve_loadtests.request_log import Requests
 from convserve_loadtests.search import FEWEST_REQUESTS, MissCounter, Search, Trial, conclude, next_rate
@@ -43,10 +42,10 @@ class Report:
 
 async def load_test(settings: LoadSettings, interrupt: threading.Event, clock: Clock = SYSTEM_CLOCK) -> Report:
     """Setting `interrupt` ends the test early, with a report of what has been measured."""
-    payloads = load_payloads(settings)
     async with connect(settings) as target:
+        payloads = load_payloads(settings, target.model)
         await target.try_out(payloads)
-        runner = _Runner(settings, target, payloads, _truth(settings, target, payloads), interrupt, clock)
+        runner = _Runner(settings, target, payloads, interrupt, clock)
         search = None
         if settings.slo:
             search, requests, summary = await runner.search()
@@ -69,33 +68,17 @@ async def load_test(settings: LoadSettings, interrupt: threading.Event, clock: C
     )
 
 
-def _truth(settings: LoadSettings, target: Target, payloads: Sequence[Payload]) -> list[int | None]:
-    """Each image's class. It is an error not to find them only where the user has asked for accuracy."""
-    classes = Classes.read(settings.labels) if settings.labels else target.model
-    try:
-        if classes is None:
-            raise DataError("the server does not list its classes; give them with --labels")
-        return right_answers(payloads, settings.images, classes)
-    except DataError as error:
-        if settings.labels or any(text.startswith("top1") for text in settings.require):
-            raise
-        if any(settings.images in payload.path.parent.parents for payload in payloads):
-            note(f"Accuracy is not measured: {error}")
-        return [None] * len(payloads)
-
-
 @dataclass
 class _Runner:
     settings: LoadSettings
     target: Target
     payloads: Sequence[Payload]
-    truth: Sequence[int | None]
     interrupt: threading.Event
     clock: Clock
 
     async def run(self, load: Load, bounds: Sequence[LatencyBound] = ()) -> tuple[Requests, Summary]:
         """One run, which ends early once it can no longer meet one of `bounds`."""
-        driver = Driver(self.target, self.payloads, self.truth, load, self.settings, self.clock)
+        driver = Driver(self.target, self.payloads, load, self.settings, self.clock)
         counters = [MissCounter(bound, driver) for bound in bounds]
         before = await self._metrics()
         with live_progress(driver) as show:

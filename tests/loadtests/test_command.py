@@ -65,6 +65,15 @@ def test_a_broken_threshold_sets_the_exit_code(live_stub, images):
     assert ["good", "4"] in rows  # an open loop at 20 a second is the default
 
 
+def test_the_page_replaces_an_earlier_page_and_no_other_file(live_stub, images, colours, tmp_path):
+    line, model = ["load", live_stub.url, "--images", images, "--duration", 0.1, "--html"], tmp_path / "mine.onnx"
+    model.write_bytes(colours.read_bytes())
+    assert "not a convserve page" in convserve(*line, model, status=1).stderr
+    assert (model.read_bytes(), live_stub.posts) == (colours.read_bytes(), [])
+    for seed in (0, 1):
+        convserve(*line, tmp_path / "load.html", "--seed", seed)
+
+
 def test_a_search_that_finds_no_rate_still_prints_its_json(live_stub, images):
     options = ["--slo", "p99=0.001ms", "--rate", 50, "--duration", 0.2, "--trials", 2, "--json"]
     search = json.loads(convserve("load", live_stub.url, "--images", images, *options, status=3).stdout)["slo"]

@@ -5,6 +5,7 @@ from aiohttp import web
 
 from convserve.errors import ConvserveError
 from convserve_loadtests.protocols import encode
+from kit import colour_folders
 
 MODELS = {
     "default": "first",
@@ -42,6 +43,37 @@ def test_labels_give_accuracy_on_a_server_that_lists_none(stub, load, tmp_path):
     (tmp_path / "labels.txt").write_text("blue\nred\ngreen\n")
     summary = load(stub.url, labels=tmp_path / "labels.txt", rate=60).summary
     assert (summary.top1, summary.scored) == (4 / 12, 12)
+
+
+@pytest.mark.parametrize("layout", ["wrapped/wrapped", "test", "by-camera"])
+def test_labels_are_found_as_eval_finds_them(stub, load, tmp_path, layout):
+    stub.pages["/models"] = lambda: web.json_response(MODELS)
+    colour_folders(tmp_path / layout)
+    summary = load(stub.url, images=tmp_path, rate=60, require=["top1=0%"]).summary
+    assert (summary.top1, summary.scored) == (4 / 12, 12)
+
+
+def test_training_images_are_not_sent_where_the_data_has_a_held_out_split(stub, load, tmp_path, capsys):
+    stub.pages["/models"] = lambda: web.json_response(MODELS)
+    colour_folders(tmp_path / "train")
+    colour_folders(tmp_path / "val", each=1)
+    assert load(stub.url, images=tmp_path).image_count == 3
+    assert "val split" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("listing", "top1"), [(MODELS, 0.5), ({}, None)])
+def test_a_csv_names_the_images_and_their_labels(stub, load, images, tmp_path, listing, top1):
+    stub.pages["/models"] = lambda: web.json_response(listing)
+    files = [images / "blue/0.png", images / "blue/1.png"]
+    (tmp_path / "list.csv").write_text(f"path,label\n{files[0]},red\n{files[1]},green\n")
+    assert load(stub.url, images=tmp_path / "list.csv").summary.top1 == top1
+    assert {post[2] for post in stub.posts} == {file.read_bytes() for file in files}
+
+
+def test_images_without_labels_are_sent_without_a_word(stub, load, images, capsys):
+    stub.pages["/models"] = lambda: web.json_response(MODELS)
+    assert [load(stub.url, images=path).image_count for path in (images / "red", images / "red/0.png")] == [4, 1]
+    assert capsys.readouterr().err == ""
 
 
 def test_unknown_classes_are_a_note_unless_accuracy_is_required(stub, load, capsys):

@@ -13,7 +13,7 @@ from benchmarks.serving.model_files import ModelFiles
 from benchmarks.serving.rows import PEERS, PLAIN, ROWS, Row, sweep
 from benchmarks.serving.servers import Entrant, Running, running, wait_until_idle
 from convserve.cpus import cpu_budget
-from convserve.datasets import class_indices, class_samples, image_files
+from convserve.datasets import class_indices, image_files, read_dataset
 from convserve.model.card import ModelCard
 from convserve.runtime.classifier import Classifier
 from convserve.terminal import note
@@ -104,7 +104,7 @@ class RowRunner:
         return {"value": value, "errors": result.errors}
 
     def _score(self, server: Running, folder: Path) -> dict[str, float]:
-        every = class_samples(folder)
+        every = read_dataset(folder).scoring_samples
         samples = every[:: -(-len(every) // MOST_IMAGES)]
         answers = top_answers(server, [sample.path.read_bytes() for sample in samples], 16)
         right = sum(answer == truth for answer, truth in zip(answers, class_indices(samples, self.card), strict=True))
