@@ -1,14 +1,15 @@
-"""A process that runs out of memory says so, and does not blame the image."""
+"""A decode stays within its estimate, and a process that runs out of memory does not blame the image."""
 
 import resource
 import subprocess
 import sys
 from pathlib import Path
 
+import pillow_heif
 import pytest
 from PIL import Image
 
-from kit import encode, plain, serving
+from kit import encode, plain, scene, serving
 
 ROOM = 150_000_000
 # The limit comes after the imports and the model, whose needs differ between machines.
@@ -24,14 +25,30 @@ def limit_then_check(*size):
 decode.check_size = limit_then_check
 cli.main()
 """
+MEASURED_DECODE = """
+import re, sys
+from convserve.imaging.preprocess import to_pixels
+from convserve.model.card import ResizeRule
+
+def status(name):
+    return 1024 * int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+
+def reserve(estimate):  # called once the library is loaded and the header is read
+    global allowed, before
+    open("/proc/self/clear_refs", "w").write("5")
+    allowed, before = estimate, status("VmRSS")
+
+to_pixels(sys.argv[1], ResizeRule(height=224, width=224), reserve=reserve)
+print(status("VmHWM") - before, allowed)
+"""
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc and prlimit")
 
 
 @pytest.fixture(scope="module")
 def large():
-    """300 MB when decoded."""
-    return encode(Image.new("RGB", (10_000, 7_500), "blue"))
+    """300 MB when decoded, since a TIFF is held at full size."""
+    return encode(Image.new("RGB", (10_000, 7_500), "blue"), "TIFF", compression="tiff_adobe_deflate")
 
 
 def test_the_server_answers_503_and_carries_on(colours, large):
@@ -48,7 +65,31 @@ def test_the_server_answers_503_and_carries_on(colours, large):
 
 
 def test_a_command_stops_with_one_line(colours, large, tmp_path):
-    (tmp_path / "large.png").write_bytes(large)
-    command = [sys.executable, "-c", LIMITED_COMMAND, "predict", colours, tmp_path / "large.png"]
+    (tmp_path / "large.tif").write_bytes(large)
+    command = [sys.executable, "-c", LIMITED_COMMAND, "predict", colours, tmp_path / "large.tif"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (1, "error: out of memory; free some, or raise this process's limit\n")
+
+
+@pytest.mark.parametrize(
+    ("format", "mode", "options", "most_mb"),
+    [
+        ("PNG", "RGBA", {"compress_level": 1}, 40),
+        ("WEBP", "RGB", {"method": 0}, 15),
+        ("WEBP", "RGBA", {"method": 0, "lossless": True, "quality": 0}, 70),
+        ("JPEG", "RGB", {"progressive": True, "subsampling": 0}, 90),
+        ("GIF", "L", {"disposal": 3}, 150),
+        ("BMP", "RGB", {}, 60),
+        ("TIFF", "RGBA", {"compression": "packbits"}, 70),
+        ("AVIF", "RGB", {"speed": 10}, 140),
+        ("HEIF", "RGB", {"enc_params": {"preset": "ultrafast"}}, 90),
+    ],
+)
+def test_12_megapixels_are_decoded_within_the_estimate(format, mode, options, most_mb, tmp_path):
+    pillow_heif.register_heif_opener()
+    image = scene().convert("RGBA")
+    image.putalpha(scene().getchannel(0))
+    image.convert(mode).resize((4000, 3000), Image.NEAREST).save(tmp_path / "large", format, **options)
+    output = subprocess.check_output([sys.executable, "-c", MEASURED_DECODE, tmp_path / "large"], timeout=120)
+    used, estimate = map(int, output.split())
+    assert used <= min(estimate, most_mb * 1e6)

@@ -9,6 +9,9 @@ from PIL import Image, ImageCms
 from PIL.PngImagePlugin import PngImageFile
 
 from convserve.errors import UnsupportedImageError
+from convserve.imaging.cicp import Cicp
+
+Profile = bytes | Cicp | None  # an ICC profile, code points, or nothing, which means sRGB
 
 _MODES = {1: "L", 3: "RGB", 4: "CMYK"}
 
@@ -46,8 +49,10 @@ def flatten(image: Image.Image) -> Image.Image:
     return image if image.mode == mode else image.convert(mode)
 
 
-def to_srgb(pixels: NDArray[np.uint8], profile: bytes | None, channels: int) -> NDArray[np.uint8]:
-    """[H, W, C] pixels of a flattened image, under its ICC profile, as sRGB (`channels` 3) or grey (1)."""
+def to_srgb(pixels: NDArray[np.uint8], profile: Profile, channels: int) -> NDArray[np.uint8]:
+    """[H, W, C] pixels of a flattened image, under its profile, as sRGB (`channels` 3) or grey (1)."""
+    if isinstance(profile, Cicp):
+        pixels, profile = pixels if profile.is_srgb else profile.to_srgb(pixels), None
     height, width, stored = pixels.shape
     transform = _transform(profile, _MODES[stored]) if profile else None
     if transform is None and stored == channels:

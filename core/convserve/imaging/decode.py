@@ -1,23 +1,20 @@
 """Encoded bytes to images. The format is found from the content, never from a name or a content type."""
 
-import functools
-import io
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 
 from convserve.errors import ConvserveError, EmptyImageError, ImageError, ImageTooLargeError, UnsupportedImageError
-from convserve.imaging import colour, jpeg
+from convserve.imaging import colour, frames, jpeg
 
 Pixels = NDArray[np.uint8]
 Size = tuple[float, float]  # width, height
 Reserve = Callable[[int], None]  # told how many bytes a decode will need, before it starts
 
 MAX_MEGAPIXELS = 120.0
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF")  # Pillow's other readers stay off
 
 
 class Orientation(NamedTuple):
@@ -43,12 +40,12 @@ _EXIF_ORIENTATIONS = {
 class Decoded(NamedTuple):
     """Pixels as stored. Turning and colour conversion wait for `as_seen`, as they are cheaper after a resize."""
 
-    pixels: Pixels  # [H, W, C] in grey, RGB or CMYK, at 1/shrink of full size
+    pixels: Pixels  # [H, W, C] in grey, RGB or CMYK
     width: int  # at full size, as stored
     height: int
-    shrink: int = 1
-    orientation: Orientation = UPRIGHT
-    profile: bytes | None = None
+    step: Size  # how many full-size pixels each of `pixels` spans
+    orientation: Orientation
+    profile: colour.Profile
 
     def as_seen(self, pixels: Pixels, channels: int) -> Pixels:
         """Turn `pixels`, which are this image's or a resized part of them, upright and into sRGB or grey."""
@@ -70,53 +67,35 @@ def decode(data: bytes, enough: Size | None, max_megapixels: float, reserve: Res
 
     Whatever the bytes are, this raises only ImageError, MemoryError, or the ConvserveError that `reserve` raises.
     """
-    if header := jpeg.plain_header(data):
-        width, height, _, progressive = header
+    if header := jpeg.read_header(data):
+        width, height, orientation = header.width, header.height, _orientation(header.exif)
         check_size(width, height, max_megapixels)
-        shrink = _shrink(width, height, enough)
+        shrink = _shrink(width, height, enough, orientation)
         if reserve:
-            reserve(_memory_needed(width * height, shrink, progressive))
+            reserve(_memory_needed(width, height, shrink, 8 * width * height if header.progressive else 0))
         if (pixels := jpeg.decode(data, header, shrink)) is not None:
-            return Decoded(pixels, width, height, shrink)
+            return Decoded(pixels, width, height, (shrink, shrink), orientation, header.profile)
     if not data:
         raise EmptyImageError("the image is empty (0 bytes)")
-    _load_readers()
-    if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own guard must not refuse what our limit allows
-        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, int(max_megapixels * 1e6))
+    if (format := frames.format_of(data)) is None:
+        raise UnsupportedImageError(
+            "this is not an image in a supported format (JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP or TIFF)"
+        )
     try:
-        with Image.open(io.BytesIO(data), formats=FORMATS) as image:
-            width, height = image.size
-            check_size(width, height, max_megapixels)
-            drafted = 1
-            if image.format in ("JPEG", "MPO"):  # only JPEG can shrink while it decodes, which is far cheaper
-                drafted = _shrink(width, height, enough, _orientation(image))
-                image.draft(None, (width // drafted, height // drafted))
-            if reserve:
-                reserve(_memory_needed(width * height, drafted, "progressive" in image.info))
-            if drafted > 1:
-                return from_pillow(image, None)._replace(width=width, height=height, shrink=drafted)
-            return from_pillow(image, enough)
+        frame = frames.open_frame(data, format)
+        check_size(frame.width, frame.height, max_megapixels)
+        return _decode_frame(frame, enough, reserve)
     except (ConvserveError, MemoryError):
         raise
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise ImageTooLargeError(
-            f"the image is over the limit of {max_megapixels:g} megapixels (--max-megapixels)"
-        ) from None
-    except Exception as error:  # on damaged files Pillow's readers raise a dozen unrelated types
-        raise _unreadable(data, error) from None
+    except Exception as error:  # on damaged files the libraries raise a dozen unrelated types
+        raise ImageError(f"the {format} image is truncated or damaged: {' '.join(str(error).split())}") from None
 
 
 def from_pillow(image: Image.Image, enough: Size | None) -> Decoded:
     """Like `decode`, for an image that is already open."""
     colour.rescale_transparent_colour(image)
-    image.load()  # TIFF turns itself upright here, and a PNG may keep its EXIF after the pixels
-    orientation = _orientation(image)
-    shrink = _shrink(*image.size, enough, orientation)
-    flat = colour.flatten(image)
-    pixels = np.atleast_3d(np.asarray(flat.reduce(shrink) if shrink > 1 else flat))
-    profile = image.info.get("icc_profile")
-    profile = profile if isinstance(profile, bytes) and image.mode != "LAB" else None
-    return Decoded(pixels, *image.size, shrink, orientation, profile)
+    image.load()  # a PNG may keep its EXIF after the pixels
+    return _decode_frame(frames.from_pillow(image), enough, None)
 
 
 def check_size(width: int, height: int, max_megapixels: float) -> None:
@@ -126,7 +105,17 @@ def check_size(width: int, height: int, max_megapixels: float) -> None:
         )
 
 
-def _shrink(width: int, height: int, enough: Size | None, orientation: Orientation = UPRIGHT) -> int:
+def _decode_frame(frame: frames.Frame, enough: Size | None, reserve: Reserve | None) -> Decoded:
+    orientation = _orientation(frame.exif)
+    shrink = _shrink(frame.width, frame.height, enough, orientation)
+    if reserve:
+        strip_pixels = min(frame.width * frame.height, max(frames.STRIP_PIXELS, frame.width * shrink))
+        reserve(_memory_needed(frame.width, frame.height, shrink, frame.held_bytes + 16 * strip_pixels))
+    pixels, step = frame.decode(shrink)
+    return Decoded(pixels, frame.width, frame.height, step, orientation, frame.profile)
+
+
+def _shrink(width: int, height: int, enough: Size | None, orientation: Orientation) -> int:
     if enough is None:
         return 1
     across, down = enough[::-1] if orientation.transpose else enough
@@ -134,39 +123,18 @@ def _shrink(width: int, height: int, enough: Size | None, orientation: Orientati
     return 1 if room < 2 else 2 if room < 4 else 4 if room < 8 else 8
 
 
-def _memory_needed(pixels: int, shrink: int, progressive: bool) -> int:
-    """An upper estimate in bytes: four RGBA copies of the frame, and a progressive JPEG's full-size coefficients."""
-    return 16 * pixels // shrink**2 + (8 * pixels if progressive else 0)
+def _memory_needed(width: int, height: int, shrink: int, held_bytes: int) -> int:
+    """An upper estimate in bytes: what the decoder holds, and four RGBA copies of its result."""
+    return held_bytes + 16 * width * height // shrink**2
 
 
-def _orientation(image: Image.Image) -> Orientation:
+def _orientation(exif: bytes | None) -> Orientation:
     """Read the one tag only: `ImageOps.exif_transpose` writes all tags back, and fails on any bad one."""
-    if "exif" not in image.info:
+    if not exif:
         return UPRIGHT
     try:
-        exif = Image.Exif()
-        exif.load(image.info["exif"])
-        return _EXIF_ORIENTATIONS.get(exif.get(ExifTags.Base.Orientation, 1), UPRIGHT)
+        tags = Image.Exif()
+        tags.load(exif)
+        return _EXIF_ORIENTATIONS.get(tags.get(ExifTags.Base.Orientation, 1), UPRIGHT)
     except Exception:  # viewers show an image with broken metadata as it is stored
         return UPRIGHT
-
-
-def _unreadable(data: bytes, error: Exception) -> ImageError:
-    for name in FORMATS:
-        accepts = Image.OPEN[name][1]
-        if accepts and accepts(data[:16]):
-            cause = "its header cannot be read" if isinstance(error, UnidentifiedImageError) else str(error).strip()
-            return ImageError(f"the {name} image is truncated or damaged: {cause}")
-    return UnsupportedImageError(
-        "this is not an image in a supported format (JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP or TIFF)"
-    )
-
-
-@functools.cache
-def _load_readers() -> None:
-    """Put off until needed: a server that only sees plain JPEGs starts sooner and holds less memory."""
-    import pillow_heif
-    from PIL import AvifImagePlugin, TiffImagePlugin, WebPImagePlugin  # noqa: F401 - importing registers them
-
-    Image.preinit()
-    pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)

@@ -44,7 +44,7 @@ def to_pixels(
     decoded = _decode(source, (rule.width * scale, rule.height * scale), max_megapixels, reserve)
     transpose, mirror, flip = decoded.orientation
     width, height = (decoded.height, decoded.width) if transpose else (decoded.width, decoded.height)
-    if width == rule.width and height == rule.height and rule.crop_fraction == 1:
+    if width == rule.width and height == rule.height and rule.crop_fraction == 1 and decoded.step == (1, 1):
         return decoded.as_seen(decoded.pixels, rule.channels)
 
     left, top, box_width, box_height = crop_box(width, height, rule)
@@ -102,7 +102,7 @@ def _decode(source: ImageSource, enough: Size, max_megapixels: float, reserve: R
 def _resize(decoded: Decoded, box: tuple[float, ...], width: int, height: int, filter_name: str) -> Pixels:
     """Resize only `box`, so that a very long, thin image costs no more than a square one."""
     rows, columns, channels = decoded.pixels.shape
-    left, top, box_width, box_height = (max(0.0, edge / decoded.shrink) for edge in box)
+    left, top, box_width, box_height = (max(0.0, edge / step) for edge, step in zip(box, decoded.step * 2, strict=True))
     # Rounding may leave the box a hair outside the image, which the resizer refuses.
     crop = CropBox(left, top, min(box_width, columns - left), min(box_height, rows - top))
     source = ImageData(columns, rows, _PIXEL_TYPES[channels], decoded.pixels.tobytes())
