@@ -13,7 +13,7 @@ from convserve_service.models.discovery import ModelFile
 from convserve_service.models.served_model import ServedModel
 from convserve_service.models.store import ModelStore
 from convserve_service.scheduling.batcher import Batcher
-from convserve_service.scheduling.explain_slot import ExplainSlot
+from convserve_service.scheduling.explainer import ExplainSlot
 from convserve_service.scheduling.memory_budget import MemoryBudget
 from convserve_service.scheduling.queue import Queue
 from convserve_service.settings import Settings, SettingsError

@@ -8,11 +8,11 @@ from fastapi import Depends, FastAPI, Query, Request
 from convserve.errors import ConvserveError
 from convserve.report import LayerReport
 from convserve_service.api import explanations
+from convserve_service.api.admission import admit
 from convserve_service.api.schemas import errors, upload_body
 from convserve_service.errors import RequestError
 from convserve_service.models.served_model import ServedModel
 from convserve_service.protocols.native import DEFAULT_TOP_K
-from convserve_service.scheduling.admission import admit
 from convserve_service.scheduling.lane import View
 from convserve_service.service import Service
 

@@ -7,9 +7,9 @@ from urllib.parse import parse_qs
 from starlette.types import Receive, Scope, Send
 
 from convserve.errors import ConvserveError
+from convserve_service.api.admission import admit
 from convserve_service.api.responses import send_json
 from convserve_service.errors import RequestError, describe
-from convserve_service.scheduling.admission import admit
 from convserve_service.service import Service
 
 DEFAULT_TOP_K = 5

@@ -8,9 +8,9 @@ from starlette.types import Receive, Scope, Send
 
 from convserve.errors import ConvserveError
 from convserve.runtime.classifier import Prediction
+from convserve_service.api.admission import admit
 from convserve_service.api.responses import send_json
 from convserve_service.errors import HEADERS, status_of
-from convserve_service.scheduling.admission import admit
 from convserve_service.service import Service
 
 TOP_K = 5

@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from convserve.model.card import OUTPUT_NAME
+from convserve_service.api.admission import make_room
 from convserve_service.errors import RequestError
 from convserve_service.protocols.v2 import messages
-from convserve_service.scheduling.admission import make_room
 from convserve_service.service import Service
 from convserve_service.telemetry.metrics import Kind
 

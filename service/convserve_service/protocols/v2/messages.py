@@ -12,10 +12,10 @@ from convserve.errors import ConvserveError
 from convserve.imaging.decode import check_size
 from convserve.model.card import INPUT_NAME, OUTPUT_NAME
 from convserve.runtime.classifier import Prediction
+from convserve_service.api.admission import classify
 from convserve_service.api.uploads import too_many
 from convserve_service.errors import RequestError
 from convserve_service.models.served_model import ServedModel
-from convserve_service.scheduling.admission import classify
 from convserve_service.scheduling.lane import Input
 from convserve_service.scheduling.queue import UNRANKED
 from convserve_service.service import Service

@@ -8,11 +8,11 @@ import orjson
 from starlette.types import Receive, Scope, Send
 
 from convserve.model.card import OUTPUT_NAME
+from convserve_service.api.admission import make_room
 from convserve_service.api.responses import send_body
 from convserve_service.api.uploads import check_length, from_base64, read_body
 from convserve_service.errors import RequestError
 from convserve_service.protocols.v2 import messages
-from convserve_service.scheduling.admission import make_room
 from convserve_service.scheduling.memory_budget import Lease
 from convserve_service.service import Service
 from convserve_service.settings import Settings
