@@ -1,7 +1,10 @@
 """The FastAPI application."""
 
+import asyncio
+import contextlib
 import os
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Lifespan
 
 from convserve.errors import ConvserveError
 from convserve_service.api.explain import add_explain_routes
@@ -22,7 +25,7 @@ from convserve_service.api.routes import add_metrics_route, add_model_routes, ad
 from convserve_service.errors import STATUSES, InternalError, RequestError
 from convserve_service.protocols.router import PredictionRoutes, add_prediction_routes
 from convserve_service.protocols.v2.rest_routes import add_v2_probes, add_v2_routes
-from convserve_service.service import Service
+from convserve_service.service import Service, single_process
 from convserve_service.settings import Settings
 from convserve_service.telemetry.metrics import Kind
 
@@ -45,11 +48,23 @@ def create_app(models: PathName | Iterable[PathName] = (), **options: Any) -> Fa
 
     `models` are files or folders; with none, the bundled model. `options` are those of `convserve serve`, as in
     `max_body_mb=10`. Those about sockets and processes are left to whatever runs the application.
+    The models are freed when its lifespan ends, or when nothing refers to it any more.
     """
     paths = [Path(models)] if isinstance(models, str | os.PathLike) else [Path(model) for model in models]
-    service = Service(paths, Settings.checked(**options | {"workers": 1}))
-    service.start()
-    app = _routes(service)
+    service, watcher = single_process(paths, Settings.checked(**options))
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        await asyncio.to_thread(watcher.start)
+        try:
+            yield
+        finally:
+            await asyncio.to_thread(service.batcher.end_threads)
+            await asyncio.to_thread(watcher.close)
+            await asyncio.to_thread(service.flush)
+
+    app = _routes(service, lifespan)
+    weakref.finalize(service, watcher.stop)  # a mounted application gets no lifespan
     app.user_middleware = _middleware(service)  # inside FastAPI, so that what a user adds goes around it
     return app
 
@@ -62,12 +77,14 @@ def build_served_app(service: Service) -> ASGIApp:
     return app
 
 
-def _routes(service: Service) -> FastAPI:
-    settings = service.settings
+def _routes(service: Service, lifespan: Lifespan[FastAPI] | None = None) -> FastAPI:
+    # FastAPI keeps every handler in a global cache, where it must not keep the service alive.
+    service, settings = weakref.proxy(service), service.settings
     app = FastAPI(
         title="convserve",
         version=version("convserve"),
         summary="Image classification over HTTP.",
+        lifespan=lifespan,
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False},  # only --traces sends anything anywhere

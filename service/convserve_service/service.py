@@ -1,84 +1,67 @@
-"""Everything that a running server holds, put together."""
+"""Everything that one serving process holds, put together."""
 
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from prometheus_client.core import Metric
 
 from convserve.cpus import cpu_budget
-from convserve.runtime.classifier import Classifier
-from convserve.runtime.memory import release_freed_memory
 from convserve_service.errors import RequestError
-from convserve_service.models.discovery import ModelFile
-from convserve_service.models.served_model import ServedModel
 from convserve_service.models.store import ModelStore
+from convserve_service.models.watcher import ModelWatcher
 from convserve_service.scheduling.batcher import Batcher
-from convserve_service.scheduling.explainer import ExplainSlot
+from convserve_service.scheduling.clock import Clock
+from convserve_service.scheduling.explainer import Explainer
+from convserve_service.scheduling.lane import Decoder
 from convserve_service.scheduling.memory_budget import MemoryBudget
-from convserve_service.scheduling.queue import Queue
-from convserve_service.settings import Settings, SettingsError
+from convserve_service.scheduling.watchdog import Watchdog
+from convserve_service.settings import Settings
 from convserve_service.telemetry.access_log import AccessLog
 from convserve_service.telemetry.metrics import Metrics
-from convserve_service.telemetry.model_metrics import ModelMetrics
+from convserve_service.telemetry.model_metrics import load_families, model_families
 from convserve_service.telemetry.shared_counters import SharedCounters
-
-if TYPE_CHECKING:
-    from convserve_service.telemetry.tracing import Tracing
 
 
 class Service:
-    """Models are loaded here, but on the CPU no thread is started, so the process can still fork into `workers`."""
+    """One of `workers` processes, which has `cores` to itself. `store` holds its models already."""
 
-    def __init__(self, paths: Sequence[Path], settings: Settings) -> None:
-        self.settings = settings
+    def __init__(
+        self, settings: Settings, counters: SharedCounters, store: ModelStore, cores: int, workers: int = 1
+    ) -> None:
+        self.settings, self.store, self.workers = settings, store, workers
         self.stopping = False
-        self.tracing: Tracing | None = None
+        self.tracing = None
         if settings.traces:
-            from convserve_service.telemetry import tracing
+            from convserve_service.telemetry.tracing import Tracing
 
-            self.tracing = tracing.Tracing()
+            self.tracing = Tracing()
 
-        self._cores = settings.cores or cpu_budget()
-        self._may_fork = sys.platform == "linux" and settings.grpc_port is None and not any(map(Path.is_dir, paths))
-        self.counters = SharedCounters((settings.workers or self._cores) if self._may_fork else 1)
-        self._depth_slot = self.counters.new_gauge()
-        self.store = ModelStore(paths, self._load)
-        classifiers = [model.classifier for model in self.store.every()]
-        self.workers = self._choose_workers(classifiers)
-        self.counters.keep_rows(self.workers)
-        self._cores = max(1, self._cores // self.workers)
-        for classifier in classifiers:
-            classifier.cores = self._cores
-        self.lanes = max(classifier.threads for classifier in classifiers)
+        store.warm_up(cores)
+        self.lanes = max((model.classifier.threads for model in store.every()), default=cores)
+        lanes_slot = counters.new_gauge()
+        counters.own[lanes_slot] = self.lanes
 
-        self.metrics = Metrics(self.counters, self.store)
-        self.access_log = AccessLog(self.metrics, self.tracing, settings.access_log)
-        self.uploads = MemoryBudget(self.counters, settings.upload_budget_mb, "upload_budget_mb")
-        decoding = MemoryBudget(self.counters, settings.decode_budget_mb, "decode_budget_mb")
-        self.batcher = Batcher(settings, self.lanes, self.counters, decoding, self.tracing)
-        self.explain_slot = ExplainSlot(self.store, settings.queue_timeout_s)
-        self.metrics.add_gauge(
-            "queue_depth", "Images waiting for a lane.", lambda: self.counters.total(self._depth_slot)
-        )
-        self.metrics.add_gauge("lanes", "Batches that can run at once.", lambda: self.lanes * self.workers)
+        self.uploads = MemoryBudget(counters, settings.upload_budget_mb, "upload_budget_mb")
+        decoding = MemoryBudget(counters, settings.decode_budget_mb, "decode_budget_mb")
+        decoder, clock = Decoder(settings, decoding), Clock()
+        self._watchdog = Watchdog(settings.run_timeout_s, counters, clock)
+        self.batcher = Batcher(settings, self.lanes, counters, decoder, self._watchdog, clock, self.tracing)
+        self.explainer = Explainer(store, settings.queue_timeout_s, decoder, self._watchdog, clock, self.tracing)
+
+        self.metrics = Metrics(counters, self._model_families)
+        self.metrics.add_gauge("queue_depth", "Images waiting for a lane.", lambda: self.batcher.depth)
+        self.metrics.add_gauge("lanes", "Batches that can run at once.", lambda: counters.total(lanes_slot))
         self.metrics.add_gauge("upload_bytes", "Request bodies in flight.", lambda: self.uploads.used)
         self.metrics.add_gauge("decode_bytes", "Memory reserved for decoding.", lambda: decoding.used)
+        self.access_log = AccessLog(self.metrics, self.tracing, settings.access_log)
 
-    def start(self) -> None:
-        """Warm every model, so that the first request is as fast as any, and start the threads. After any fork."""
-        for model in self.store.every():
-            model.classifier.warm_up()
-        release_freed_memory()
-        self.store.watch(self.settings.poll_s)
-
-    def stop(self) -> None:
-        self.store.stop_watching()
+    def flush(self) -> None:
         if self.tracing:
             self.tracing.flush()
 
     def check_live(self) -> None:
         """Raises if only a restart will help."""
-        if self.batcher.stuck_lanes():
+        if self._watchdog.stuck:
             raise RequestError("not_ready", "a batch is stuck (--run-timeout-s); restart the server")
         if any(model.classifier.gpus.lost for model in self.store.every() if model.classifier.gpus):
             raise RequestError("not_ready", "a GPU has stopped working; restart the server")
@@ -88,22 +71,17 @@ class Service:
             raise RequestError("not_ready", "the server is shutting down")
         self.check_live()
 
-    def _load(self, file: ModelFile) -> ServedModel:
-        classifier = Classifier(file.path, self.settings.device, self._cores)
-        # Models that come and go keep their counts in counters of their own, which go with them.
-        metrics = ModelMetrics(self.counters if self._may_fork else SharedCounters(), classifier)
-        return ServedModel(
-            file.name, file.version, classifier, Queue(self.settings, self.counters, self._depth_slot), metrics
-        )
+    def _model_families(self) -> Iterator[Metric]:
+        yield from model_families({(model.name, model.version): model.metrics for model in self.store.every()})
+        yield from load_families(self.store.catalog.failed, self.store.catalog.failures)
 
-    def _choose_workers(self, classifiers: list[Classifier]) -> int:
-        """Threads share one queue and are the rule. Only for light models is Python's GIL the limit."""
-        can_fork = self._may_fork and not any(classifier.gpus for classifier in classifiers)
-        if self.settings.workers is None:
-            return self._cores if can_fork and all(classifier.is_light for classifier in classifiers) else 1
-        if self.settings.workers > 1 and not can_fork:
-            raise SettingsError(
-                f"--workers is {self.settings.workers}, but more than 1 needs Linux, --device cpu, "
-                "model files rather than folders, and no --grpc-port"
-            )
-        return self.settings.workers
+
+def single_process(paths: Sequence[Path], settings: Settings) -> tuple[Service, ModelWatcher]:
+    """A service with its models loaded and warm, and their watcher, which has started."""
+    counters = SharedCounters()
+    store = ModelStore(settings, counters)
+    watcher = ModelWatcher(paths, store, settings.poll_s)
+    watcher.load_all()
+    service = Service(settings, counters, store, settings.cores or cpu_budget())
+    watcher.start()
+    return service, watcher

@@ -9,7 +9,7 @@ from pydantic_core import PydanticUseDefault
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from convserve.errors import ConvserveError
-from convserve.runtime.devices import Device
+from convserve.runtime.devices import Device, Engine
 
 ENV_PREFIX = "CONVSERVE_"
 
@@ -25,8 +25,9 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=0, le=65535, description="Port to listen on; 0 takes a free one.")
     grpc_port: int | None = Field(None, ge=0, le=65535, description="Also serve KServe's v2 protocol over gRPC here.")
     device: Device = Field("auto", description="auto takes a CUDA GPU if there is one.")
+    engine: Engine = Field("auto", description="On the CPU, auto takes OpenVINO where it is faster and agrees.")
     cores: int | None = Field(None, ge=1, description="Cores to use. Default: all that the container allows.")
-    workers: int | None = Field(None, ge=1, description="Processes. Default: one, or one a core for light models.")
+    workers: int | None = Field(None, ge=1, description="Processes. Default: as many as the models' speed calls for.")
     max_batch: int = Field(32, ge=1, description="Most images in one run. Slow models take fewer.")
     poll_s: float = Field(1, gt=0, description="How often model folders are checked for changes.")
 

@@ -3,12 +3,15 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
 
+from convserve_service.server.process_count import cores_of, process_count
 from convserve_service.settings import Settings
 from kit import colour_model, convserve, encode, multipart, plain, serving, wait_for
 
@@ -87,6 +90,57 @@ def test_a_dead_worker_is_replaced_and_its_counts_are_kept(colours):
         assert server.metric("convserve_requests_total", route="/predict") == 12
 
 
+def test_a_worker_is_only_replaced_by_one_with_the_same_models(tmp_path):
+    model = colour_model(tmp_path / "m.onnx")
+    with (tmp_path / "log").open("w") as log, serving(model, "--workers", 2, stderr=log) as server:
+        original = model.rename(tmp_path / "original")
+        colour_model(model, ["another", "model", "altogether"])
+        os.kill(workers_of(server)[0], signal.SIGKILL)
+        wait_for(lambda: "has changed since" in (tmp_path / "log").read_text())
+        assert {server.post("/predict", RED).json["predictions"][0]["label"] for _ in range(6)} == {"red"}
+        original.replace(model)
+        wait_for(lambda: server.metric("convserve_lanes") >= 2 and len(workers_of(server)) == 2)
+
+
+def test_a_server_that_has_no_worker_left_ends(tmp_path):
+    with serving(colour_model(tmp_path / "m.onnx"), "--workers", 2) as server:
+        (tmp_path / "m.onnx").unlink()
+        for worker in workers_of(server):
+            os.kill(worker, signal.SIGKILL)
+        assert server.process.wait(30) == 1
+
+
+@pytest.mark.parametrize(
+    ("model_ms", "device", "cores", "shares"),
+    [
+        ([0.02], "cpu", 4, [1, 1, 1, 1]),
+        ([14], "cpu", 2, [2]),
+        ([0.02, 14], "cpu", 2, [2]),
+        ([14], "cpu", 33, [17, 16]),
+        ([0.02], "cuda", 4, [4]),
+    ],
+)
+def test_the_process_count_follows_the_slowest_model_and_the_cores(model_ms, device, cores, shares):
+    count = process_count([SimpleNamespace(device=device, seconds_per_image=ms / 1e3) for ms in model_ms], cores, None)
+    assert [cores_of(worker, count, cores) for worker in range(count)] == shares
+
+
+def test_the_first_lines_name_the_engine_and_carry_the_classifiers_notes(colours):
+    with_a_note = """
+from convserve.runtime import classifier
+choose = classifier.choose_backend
+import dataclasses
+classifier.choose_backend = lambda *given, **more: dataclasses.replace(choose(*given, **more), notes=("Mind this.",))
+import convserve.__main__
+"""
+    with serving(
+        colours, "--engine", "onnxruntime", "--cores", 2, command=(sys.executable, "-c", with_a_note)
+    ) as server:
+        models, _, note = (server.process.stdout.readline().strip() for _ in range(3))
+    assert models == "Models: colours 1 (cpu, onnxruntime, fp32). Processes: 2. Lanes in each: 1."
+    assert note == "Note: Mind this."
+
+
 def test_workers_do_not_outlive_a_killed_supervisor(colours):
     with serving(colours, "--workers", 2) as server:
         workers = workers_of(server)
@@ -116,6 +170,7 @@ def test_what_stops_start_up_is_one_clear_line(colours, tmp_path):
             ([colours, colours], {}, "both be served as 'colours'"),
             (["--port", taken.getsockname()[1]], {}, "Address already in use"),
             (["--device", "cuda"], {"CUDA_VISIBLE_DEVICES": ""}, "device cuda was asked for"),
+            (["--workers", 2, "--tls-cert", colours], {}, "PEM certificate"),
             (["--max-body-mb", -1], {}, "--max-body-mb is -1"),
             (["--tls-cert", colours], {}, "PEM certificate"),
             ([], {"CONVSERVE_ACCESS_LOG": "perhaps"}, "CONVSERVE_ACCESS_LOG is 'perhaps'"),

@@ -7,8 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from convserve.errors import ConvserveError
-from convserve_service.service import Service
+from convserve_service.models.store import ModelStore
+from convserve_service.models.watcher import ModelWatcher
 from convserve_service.settings import Settings
+from convserve_service.telemetry.shared_counters import SharedCounters
 from kit import colour_model, multipart, plain, serving, wait_for
 
 RED = plain("red")
@@ -25,15 +27,19 @@ def answer(server, path="/predict"):
     return (reply.json["version"], reply.json["predictions"][0]["label"]) if reply.status == 200 else reply.status
 
 
-def offered(store):
-    """What is served once the store has had time to act."""
-    store.refresh()
-    store.refresh()
-    return {(model.name, model.version): model.classifier.card.labels[0] for model in store.every()}
+class Watched:
+    """A folder's store, with a watcher that polls when the test does."""
 
+    def __init__(self, folder):
+        self.store = ModelStore(Settings(), SharedCounters())
+        self.watcher = ModelWatcher([folder], self.store, interval_s=1)
+        self.watcher.load_all()
 
-def store_of(folder):
-    return Service([folder], Settings()).store
+    def offered(self):
+        """What is served once the watcher has had time to act."""
+        self.watcher.poll()
+        self.watcher.poll()
+        return {(model.name, model.version): model.classifier.card.labels[0] for model in self.store.every()}
 
 
 def test_the_highest_version_answers_unless_one_is_asked_for(tmp_path):
@@ -54,73 +60,77 @@ def test_the_highest_version_answers_unless_one_is_asked_for(tmp_path):
 
 def test_files_that_come_change_and_go(tmp_path):
     put(tmp_path / "m" / "1" / "model.onnx", "one")
-    store = store_of(tmp_path)
+    folder = Watched(tmp_path)
     put(tmp_path / "m" / "2" / "model.onnx", "two")
     put(tmp_path / "a.onnx", "other")
-    assert offered(store) == {("m", "1"): "one", ("m", "2"): "two", ("a", "1"): "other"}
-    assert (store.default.name, store.default.version) == ("m", "2")
+    assert folder.offered() == {("m", "1"): "one", ("m", "2"): "two", ("a", "1"): "other"}
+    assert (folder.store.get(None).name, folder.store.get(None).version) == ("m", "2")
 
     put(tmp_path / "a.onnx", "changed")
     shutil.rmtree(tmp_path / "m" / "2")
-    assert offered(store) == {("m", "1"): "one", ("a", "1"): "changed"}
+    assert folder.offered() == {("m", "1"): "one", ("a", "1"): "changed"}
 
-    weights = weakref.ref(store.default.classifier)
+    weights = weakref.ref(folder.store.get(None).classifier)
     shutil.rmtree(tmp_path / "m")
-    assert offered(store) == {("a", "1"): "changed"}
+    assert folder.offered() == {("a", "1"): "changed"}
     assert weights() is None
     with pytest.raises(ConvserveError, match="no model called 'm'"):
-        store.get(None)
+        folder.store.get(None)
 
 
 def test_a_file_is_left_alone_while_it_grows(tmp_path):
     whole = put(tmp_path / "m.onnx", "new").read_bytes()
     put(tmp_path / "m.onnx", "old")
-    store = store_of(tmp_path)
+    folder = Watched(tmp_path)
     for length in range(0, len(whole), 100):
         (tmp_path / "m.onnx").write_bytes(whole[:length])
-        store.refresh()
-        assert (store.default.classifier.card.labels[0], store.failures) == ("old", 0)
+        folder.watcher.poll()
+        assert (folder.store.get(None).classifier.card.labels[0], folder.store.catalog.failures) == ("old", 0)
     (tmp_path / "m.onnx").write_bytes(whole)
-    assert offered(store) == {("m", "1"): "new"}
+    assert folder.offered() == {("m", "1"): "new"}
 
 
 def test_the_last_version_stays_until_its_successor_works(tmp_path):
     put(tmp_path / "m" / "1" / "model.onnx", "one")
-    store = store_of(tmp_path)
+    folder = Watched(tmp_path)
     shutil.rmtree(tmp_path / "m" / "1")
     put(tmp_path / "m" / "2" / "model.onnx", "two", logit_scale=float("nan"))
-    assert offered(store) == offered(store) == {("m", "1"): "one"}
-    assert store.failures == 1
+    assert folder.offered() == folder.offered() == {("m", "1"): "one"}
+    assert folder.store.catalog.failures == 1
     put(tmp_path / "m" / "2" / "model.onnx", "two")
-    assert (offered(store), store.failed) == ({("m", "2"): "two"}, {})
+    assert (folder.offered(), folder.store.catalog.failed) == ({("m", "2"): "two"}, ())
 
 
-def test_what_is_ambiguous_or_misnamed_is_not_served(tmp_path):
+def test_what_is_ambiguous_or_misnamed_is_not_served(tmp_path, caplog):
     put(tmp_path / "m.onnx", "flat")
-    store = store_of(tmp_path)
+    folder = Watched(tmp_path)
     put(tmp_path / "m" / "1" / "model.onnx", "nested")
     put(tmp_path / "m" / "latest" / "model.onnx", "named")
-    assert offered(store) == {("m", "1"): "flat"}
-    both, misnamed = map(str, store.failed.values())
+    assert folder.offered() == {("m", "1"): "flat"}
+    both, misnamed = caplog.messages
     assert "would both be served" in both
     assert "must be a number" in misnamed
     (tmp_path / "m.onnx").unlink()
-    assert offered(store) == {("m", "1"): "nested"}
+    assert folder.offered() == {("m", "1"): "nested"}
 
 
 def test_start_up_needs_one_working_version_of_each_model(tmp_path):
     with pytest.raises(ConvserveError, match="has no model"):
-        store_of(tmp_path)
+        Watched(tmp_path)
     put(tmp_path / "m" / "2" / "model.onnx", "").write_bytes(b"broken")
     with pytest.raises(ConvserveError, match="not a usable ONNX model"):
-        store_of(tmp_path)
+        Watched(tmp_path)
     put(tmp_path / "m" / "1" / "model.onnx", "one")
-    assert store_of(tmp_path).default.version == "1"
+    assert Watched(tmp_path).store.get(None).version == "1"
 
 
-def test_a_broken_file_leaves_the_old_one_serving_and_shows_in_logs_and_metrics(tmp_path):
+@pytest.mark.parametrize("cores", [1, 2])
+def test_a_broken_file_leaves_the_old_one_serving_and_shows_in_logs_and_metrics(tmp_path, cores):
     model = put(tmp_path / "models" / "m.onnx", "old")
-    with (tmp_path / "log").open("w") as log, serving(model.parent, "--poll-s", 0.02, stderr=log) as server:
+    with (
+        (tmp_path / "log").open("w") as log,
+        serving(model.parent, "--poll-s", 0.02, "--cores", cores, stderr=log) as server,
+    ):
         model.write_bytes(model.read_bytes()[:200])
         wait_for(lambda: server.metric("convserve_model_load_failed", model="m", version="1"))
         assert answer(server) == ("1", "old")
@@ -133,11 +143,12 @@ def test_a_broken_file_leaves_the_old_one_serving_and_shows_in_logs_and_metrics(
     broken, loaded, lost = map(json.loads, (tmp_path / "log").read_text().splitlines())
     assert "not a usable ONNX model" in broken["message"]
     assert (loaded["message"], loaded["model"], loaded["device"]) == ("model loaded", "m", "cpu")
+    assert (loaded["engine"], loaded["precision"], loaded["notes"]) == ("onnxruntime", "fp32", [])
     assert "cannot be read" in lost["message"]
 
 
-@pytest.mark.parametrize("way", ["new versions", "symlink swaps"])
-def test_fifty_swaps_under_load_lose_no_request(tmp_path, way):
+@pytest.mark.parametrize(("way", "cores"), [("new versions", 1), ("new versions", 3), ("symlink swaps", 2)])
+def test_fifty_swaps_under_load_lose_no_request_and_never_go_back(tmp_path, way, cores):
     def swap(number):
         if way == "new versions":
             put(tmp_path / "m" / str(number) / "model.onnx", str(number))
@@ -158,7 +169,7 @@ def test_fifty_swaps_under_load_lose_no_request(tmp_path, way):
     if way == "symlink swaps":
         (tmp_path / "m.onnx").symlink_to("..data/m.onnx")
     finished = threading.Event()
-    with serving(tmp_path, "--poll-s", 0.005) as server, ThreadPoolExecutor(3) as pool:
+    with serving(tmp_path, "--poll-s", 0.005, "--cores", cores) as server, ThreadPoolExecutor(3) as pool:
         clients = [pool.submit(keep_asking) for _ in range(3)]
         try:
             for number in range(1, 51):
@@ -170,6 +181,22 @@ def test_fifty_swaps_under_load_lose_no_request(tmp_path, way):
             assert labels == sorted(labels)
             assert len(set(labels)) > 25
         wait_for(lambda: server.metric("convserve_model_info") == 1)
+
+
+def test_a_model_that_comes_later_is_counted_over_all_processes_from_zero(tmp_path):
+    put(tmp_path / "m.onnx", "first")
+    with serving(tmp_path, "--poll-s", 0.02, "--cores", 3) as server:
+        assert (
+            len({sample.labels.get("worker") for sample in server.samples()} - {None})
+            == server.metric("convserve_lanes")
+            == 3
+        )
+        for label in ("added", "replaced"):
+            put(tmp_path / "later.onnx", label)
+            wait_for(lambda label=label: server.get("/models/later").json.get("labels", [""])[0] == label)
+            assert {answer(server, "/models/later/predict") for _ in range(9)} == {("1", label)}
+            assert [server.metric("convserve_predictions_total", model="later") for _ in range(3)] == [9] * 3
+        assert (answer(server), server.metric("convserve_predictions_total", model="m")) == (("1", "first"), 1)
 
 
 def test_a_flood_for_one_model_neither_delays_nor_shuts_out_another(slow, colours):

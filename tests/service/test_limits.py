@@ -104,7 +104,7 @@ def test_slow_senders_are_timed_out(colours):
 
 
 def test_the_defaults_take_what_people_bring(server):
-    phone = encode(Image.new("L", (12_000, 9_000), 200), "JPEG")  # 108 megapixels
+    phone = plain("red", (12_000, 9_000), "JPEG")  # 108 megapixels
     scan = encode(Image.new("RGB", (4_200, 4_000), (30, 30, 220)), "BMP")  # 50 MB
     thin = plain("green", (1, 20_000))
     replies = [server.post("/predict", phone), server.post("/predict", *multipart(scan)), server.post("/predict", thin)]

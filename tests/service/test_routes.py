@@ -1,17 +1,22 @@
 import asyncio
+import gc
 import json
+import re
+import threading
 from types import SimpleNamespace
 
 import jsonschema
 import pytest
 from fastapi import FastAPI, Response
 
-from convserve import Prediction
+from convserve import Classifier, Prediction
 from convserve.model.card import Accuracy
 from convserve_service import create_app
 from convserve_service.telemetry.model_metrics import ModelMetrics
 from convserve_service.telemetry.shared_counters import SharedCounters
-from kit import colour_model, colour_probabilities, convserve, multipart, plain, serving
+from kit import colour_model, colour_probabilities, convserve, multipart, plain, serving, wait_for
+
+RUNTIME = {"engine": "onnxruntime", "precision": "fp32"}
 
 
 def test_model_cards(server):
@@ -20,6 +25,16 @@ def test_model_cards(server):
     card = server.get("/models/farben").json
     assert card == listing["models"][1]
     assert (card["labels"], card["device"], card["resize"]["height"]) == (["rot", "grün", "blau"], "cpu", 8)
+    assert RUNTIME.items() <= card.items()
+
+
+def test_the_fingerprints_of_training_images_are_in_no_answer(tmp_path):
+    secret = "c2VjcmV0" * 8
+    with serving(colour_model(tmp_path / "m.onnx", trained_on=[secret])) as server:
+        paths = server.get("/openapi.json").json["paths"]
+        readable = [path.format(name="m", version=1) for path in paths if "get" in paths[path]]
+        for path in ("/openapi.json", *readable):
+            assert not re.search(f"{secret}|trained_on", server.get(path).body.decode()), path
 
 
 def test_the_report_is_the_commands(server, colours):
@@ -84,7 +99,7 @@ def test_metrics_count_each_request_once_whichever_process_took_it(server):
     for _ in range(7):
         server.post("/models/farben/predict", plain("red"))
     assert [server.metric(name, **labels) for name, labels in series] == [count + 7 for count in before]
-    assert server.metric("convserve_model_info", model="farben", version="1", device="cpu") == 1
+    assert server.metric("convserve_model_info", model="farben", version="1", device="cpu", **RUNTIME) == 1
     assert server.metric("convserve_process_resident_memory_bytes") > 10e6
     samples = server.samples()
     assert [sample.value for sample in samples if sample.name == "convserve_queue_depth"] == [0]
@@ -111,6 +126,19 @@ def test_request_ids(server):
     assert len({id_for('"odd" one'), id_for('"odd" one'), '"odd" one'}) == 3
 
 
+async def post_blue(app, path, query=b""):
+    incoming, sent = asyncio.Queue(), []
+    incoming.put_nowait({"type": "http.request", "body": plain("blue")})
+
+    async def send(message):
+        sent.append(message)
+
+    await app(
+        {"type": "http", "method": "POST", "path": path, "query_string": query, "headers": []}, incoming.get, send
+    )
+    return sent[0]["status"], b"".join(message["body"] for message in sent[1:])
+
+
 def test_the_app_can_be_mounted_and_wrapped(colours):
     inner, outer = create_app(colours, max_images=3), FastAPI()
     outer.mount("/vision", inner)
@@ -119,19 +147,40 @@ def test_the_app_can_be_mounted_and_wrapped(colours):
     async def closed_on_request(request, call_next):
         return Response(status_code=403) if request.query_params.get("closed") else await call_next(request)
 
-    async def post(query):
-        incoming, sent = asyncio.Queue(), []
-        incoming.put_nowait({"type": "http.request", "body": plain("blue")})
+    assert json.loads(asyncio.run(post_blue(outer, "/vision/predict"))[1])["predictions"][0]["label"] == "blue"
+    assert asyncio.run(post_blue(outer, "/vision/predict", b"closed=1"))[0] == 403
 
-        async def send(message):
-            sent.append(message)
 
-        scope = {"type": "http", "method": "POST", "path": "/vision/predict", "query_string": query, "headers": []}
-        await outer(scope, incoming.get, send)
-        return sent[0]["status"], b"".join(message["body"] for message in sent[1:])
+def held(folder):
+    """The loaded models from `folder`, and the threads of any application."""
+    gc.collect()
+    models = [each for each in gc.get_objects() if type(each) is Classifier and each.path.parent == folder]
+    return len(models), {thread for thread in threading.enumerate() if thread.name.startswith(("watcher", "lane"))}
 
-    assert json.loads(asyncio.run(post(b""))[1])["predictions"][0]["label"] == "blue"
-    assert asyncio.run(post(b"closed=1"))[0] == 403
+
+def test_the_lifespan_ends_the_watcher_frees_the_models_and_can_begin_again(tmp_path):
+    async def live():
+        async with app.router.lifespan_context(app):
+            models, threads = held(tmp_path)
+            assert (models, len(threads - before)) == (1, 1)
+            assert (await post_blue(app, "/predict"))[0] == 200
+
+    colour_model(tmp_path / "m.onnx")
+    before, app = held(tmp_path)[1], create_app(tmp_path)
+    for _ in range(2):
+        asyncio.run(live())
+        models, threads = held(tmp_path)
+        assert (models, threads - before) == (0, set())
+
+
+def test_a_mounted_app_which_gets_no_lifespan_goes_with_the_outer_one(tmp_path):
+    colour_model(tmp_path / "m.onnx")
+    before, outer = held(tmp_path)[1], FastAPI()
+    outer.mount("/vision", create_app(tmp_path))
+    for path in ("/vision/predict", "/vision/models/m/explain"):
+        assert asyncio.run(post_blue(outer, path))[0] == 200
+    del outer
+    wait_for(lambda: held(tmp_path)[0] == 0 and held(tmp_path)[1] <= before)
 
 
 def test_answers_and_rejections_are_counted_by_class_confidence_and_reason(server):
@@ -163,7 +212,7 @@ def test_the_reference_confidence_is_the_cards(server, tmp_path):
 
 def test_a_thousand_classes_share_a_hundred_series():
     card = SimpleNamespace(labels=[f"c{index}" for index in range(1000)], accuracy=None)
-    metrics = ModelMetrics(SharedCounters(), SimpleNamespace(card=card, device="cpu"))
+    metrics = ModelMetrics(SharedCounters(), SimpleNamespace(card=card, device="cpu", engine="", precision=""))
     for index in (20, 29, 999):
         metrics.count_answer(Prediction(index, "", 0.5))
     assert len(metrics.answers()) == 100

@@ -116,7 +116,7 @@ def test_200_of_the_largest_images_at_once_stay_under_the_memory_bound(resnet18,
         bodies += [encode(Image.new("RGBA", (12_000, 10_000), (9, 9, 9, 9)), format) for format in ("PNG", "WEBP")]
     if kind != "most pixels":
         bodies += [encode(Image.new("RGB", (6_000, 5_500)), "BMP")]  # 99 MB
-    with serving(resnet18) as server, ThreadPoolExecutor(200) as clients:
+    with serving(resnet18, "--workers", 1) as server, ThreadPoolExecutor(200) as clients:
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (MEMORY_BOUND_MB * 10**6,) * 2)
         replies = clients.map(lambda number: server.post("/predict", bodies[number % len(bodies)]), range(200))
         statuses = collections.Counter(reply.status for reply in replies)

@@ -21,7 +21,7 @@ def test_each_client_gets_the_cpus_answer_and_the_device_shows(real_data):
     expected = Classifier(device="cpu").predict(files, top_k=1)
     with serving("--device", "webgpu") as server, ThreadPoolExecutor(16) as clients:
         answers = list(clients.map(lambda file: server.post("/predict", file.read_bytes()).json["predictions"], files))
-        assert "cifar10 1 (webgpu)" in server.process.stdout.readline()
+        assert "cifar10 1 (webgpu, onnxruntime, fp32)" in server.process.stdout.readline()
         assert server.get("/models/cifar10").json["device"] == "webgpu"
         assert server.metric("convserve_model_info", device="webgpu") == 1
         assert server.metric("convserve_batch_size_sum") == len(files) > server.metric("convserve_batch_size_count")

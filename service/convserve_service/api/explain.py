@@ -1,19 +1,16 @@
 """The routes that look inside a model: its layer report, heat maps, filters and feature maps."""
 
-import asyncio
+import functools
 from typing import Annotated, Any
 
 from fastapi import Depends, FastAPI, Query, Request
 
-from convserve.errors import ConvserveError
 from convserve.report import LayerReport
 from convserve_service.api import explanations
-from convserve_service.api.admission import admit
-from convserve_service.api.schemas import errors, upload_body
+from convserve_service.api.admission import explain_upload
+from convserve_service.api.schemas import DEFAULT_TOP_K, errors, upload_body
 from convserve_service.errors import RequestError
 from convserve_service.models.served_model import ServedModel
-from convserve_service.protocols.native import DEFAULT_TOP_K
-from convserve_service.scheduling.lane import View
 from convserve_service.service import Service
 
 InputSize = Annotated[
@@ -23,7 +20,6 @@ Version = Annotated[str | None, Query(description="Default: the highest.")]
 
 
 def add_explain_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
-    store, explain_slot = service.store, service.explain_slot
     options = {"tags": ["inside"], **options}
     with_upload = {
         "responses": errors(400, 404, 408, 409, 413, 415, 500, 503),
@@ -32,26 +28,19 @@ def add_explain_routes(app: FastAPI, service: Service, options: dict[str, Any]) 
     }
 
     async def named(name: str, version: Version = None) -> ServedModel:
-        return store.get(name, version)
-
-    async def of_upload(model: ServedModel, request: Request, view: View) -> Any:
-        (outcome,) = await admit(service, model, request.scope, request.receive, top_k=1, view=view)
-        if isinstance(outcome, ConvserveError):
-            raise outcome
-        return outcome
+        return service.store.get(name, version)
 
     @app.get("/models/{name}/report", responses=errors(400, 404, 409, 500, 503), **options)
     async def layer_report(model: Annotated[ServedModel, Depends(named)], size: InputSize = None) -> LayerReport:
         """Each layer's shape, parameters, MACs and FLOPs, for one image."""
         if size is None and model.known_report:
             return model.known_report
-        async with explain_slot.take():
-            return await asyncio.to_thread(model.layer_report, size)
+        return await service.explainer.run(lambda: model.layer_report(size))
 
     @app.get("/report", responses=errors(400, 404, 409, 500, 503), **options)
     async def default_layer_report(size: InputSize = None) -> LayerReport:
         """The layer report of the default model."""
-        return await layer_report(store.get(None), size)
+        return await layer_report(service.store.get(None), size)
 
     @app.post("/models/{name}/explain", response_model=explanations.Explanation, **with_upload)
     async def explain(
@@ -63,7 +52,8 @@ def add_explain_routes(app: FastAPI, service: Service, options: dict[str, Any]) 
         """Classify one image, and show which parts of it speak for a class."""
         if index is not None and index >= (classes := len(model.classifier.card.labels)):
             raise RequestError("bad_request", f"index is {index}; this model's classes are 0 to {classes - 1}")
-        return await of_upload(model, request, lambda pixels: explanations.explanation(model, pixels, index, top_k))
+        view = functools.partial(explanations.explanation, model, index=index, top_k=top_k)
+        return await explain_upload(service, model, request.scope, request.receive, view)
 
     @app.post("/models/{name}/features", response_model=explanations.FeatureMaps, **with_upload)
     async def feature_maps(
@@ -74,13 +64,11 @@ def add_explain_routes(app: FastAPI, service: Service, options: dict[str, Any]) 
         count: Annotated[int, Query(ge=1, le=256)] = 64,
     ) -> Any:
         """What a layer makes of one image."""
-        return await of_upload(
-            model, request, lambda pixels: explanations.feature_maps(model, pixels, layer, first, count)
-        )
+        view = functools.partial(explanations.feature_maps, model, name=layer, first=first, count=count)
+        return await explain_upload(service, model, request.scope, request.receive, view)
 
     @app.get("/models/{name}/filters", responses=errors(404, 409, 500, 503), **options)
     async def filters(model: Annotated[ServedModel, Depends(named)]) -> explanations.Filters:
         """The filters of the first convolution, as images."""
-        model.queue.check_room()
-        async with explain_slot.take():
-            return await asyncio.to_thread(explanations.filters, model)
+        service.batcher.check_room(model)
+        return await service.explainer.run(lambda: explanations.filters(model))

@@ -1,4 +1,4 @@
-"""The answers of the routes that look inside a model. These block, so they run on lanes."""
+"""The answers of the routes that look inside a model. These block, so the explainer runs them."""
 
 import base64
 import io

@@ -16,19 +16,19 @@ from convserve_service.service import Service
 
 
 def add_model_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
-    store = service.store
     options = {"tags": ["models"], **options}
 
     @app.get("/models", **options)
     async def list_models() -> ModelList:
         """Every model's card."""
+        store = service.store
         highest = [_describe(store, models[0]) for models in store.versions.values()]
-        return ModelList(default=store.default_name, models=highest)
+        return ModelList(default=store.catalog.default_name, models=highest)
 
     @app.get("/models/{name}", responses=errors(404), **options)
     async def model_card(name: str, version: str | None = None) -> ModelDescription:
         """Labels, preprocessing, provenance and measured accuracy."""
-        return _describe(store, store.get(name, version))
+        return _describe(service.store, service.store.get(name, version))
 
 
 def add_page_routes(app: FastAPI, _: Service, __: dict[str, Any]) -> None:
@@ -74,5 +74,7 @@ def add_probes(app: FastAPI, service: Service, _: dict[str, Any]) -> None:
 
 
 def _describe(store: ModelStore, model: ServedModel) -> ModelDescription:
-    served = {"version": model.version, "versions": store.versions_of(model), "device": model.classifier.device}
-    return ModelDescription.model_validate({**dict(model.classifier.card), "name": model.name, **served})
+    classifier = model.classifier
+    served = {"name": model.name, "version": model.version, "versions": store.versions_of(model)}
+    runtime = {"device": classifier.device, "engine": classifier.engine, "precision": classifier.precision}
+    return ModelDescription.model_validate(dict(classifier.card) | served | runtime)

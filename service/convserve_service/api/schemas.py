@@ -3,11 +3,14 @@
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
+from pydantic.json_schema import SkipJsonSchema
 
 from convserve.model.card import ModelCard
 from convserve.runtime.classifier import Prediction
-from convserve.runtime.devices import Device
+from convserve.runtime.devices import Device, Engine
 from convserve_service.errors import STATUSES
+
+DEFAULT_TOP_K = 5
 
 
 class Error(BaseModel):
@@ -37,6 +40,10 @@ class ModelDescription(ModelCard):
     version: str
     versions: list[str] = Field(description="All that are served, lowest first.")
     device: Device
+    engine: Engine
+    precision: str = Field(description="Of the model's arithmetic on this engine, such as fp32, bf16 or int8.")
+    # Whoever had these fingerprints could test whether an image was trained on.
+    trained_on: SkipJsonSchema[Any] = Field(default=None, exclude=True)
 
 
 class ModelList(BaseModel):

@@ -50,8 +50,9 @@ async def read_body(receive: Receive, settings: Settings, lease: Lease) -> bytes
             return whole.getvalue()
 
 
-def extract_images(body: bytes, content_type: bytes, max_images: int) -> list[bytes | RequestError]:
+def extract_images(body: bytes, headers: dict[bytes, bytes], settings: Settings) -> list[bytes | RequestError]:
     """The one or more images in a raw, multipart or JSON body. An entry that is no image fails alone."""
+    content_type, max_images = headers.get(b"content-type", b""), settings.max_images
     images: list[bytes | RequestError]
     if _JSON_START.match(body):
         images = [from_base64(entry) for entry in _json_entries(body, max_images)]

@@ -9,7 +9,6 @@ from convserve.errors import ModelError, UnavailableViewError
 from convserve.report import LayerReport, layer_report
 from convserve.runtime.classifier import Classifier
 from convserve_service.errors import RequestError
-from convserve_service.scheduling.queue import Queue
 from convserve_service.telemetry.model_metrics import ModelMetrics
 
 if TYPE_CHECKING:  # it brings in onnx, which a server loads only when asked
@@ -19,11 +18,13 @@ if TYPE_CHECKING:  # it brings in onnx, which a server loads only when asked
 class ServedModel:
     """Only the store and requests under way refer to it, so its memory is freed when both have let go."""
 
-    def __init__(self, name: str, version: str, classifier: Classifier, queue: Queue, metrics: ModelMetrics) -> None:
-        self.name, self.version, self.classifier = name, version, classifier
-        self.queue, self.metrics = queue, metrics
-        # Seconds that a lane spends on an image, decoding included: from warm-up at first, then as measured.
-        self.cost_s = classifier.seconds_per_image
+    def __init__(self, name: str, version: str, classifier: Classifier, metrics: ModelMetrics) -> None:
+        self.name, self.version, self.classifier, self.metrics = name, version, classifier, metrics
+        self.span_attributes = {
+            "convserve.model": name,
+            "convserve.version": version,
+            "convserve.device": classifier.device,
+        }
         self.known_report: LayerReport | None = None  # at the model's own input size, once it has been asked for
         self._inspector: Inspector | None = None
         self._inspecting = threading.Lock()

@@ -7,28 +7,28 @@ from urllib.parse import parse_qs
 from starlette.types import Receive, Scope, Send
 
 from convserve.errors import ConvserveError
-from convserve_service.api.admission import admit
+from convserve_service.api.admission import classify_upload, classify_uploads
 from convserve_service.api.responses import send_json
+from convserve_service.api.schemas import DEFAULT_TOP_K
 from convserve_service.errors import RequestError, describe
 from convserve_service.service import Service
-
-DEFAULT_TOP_K = 5
 
 
 async def predict(service: Service, scope: Scope, receive: Receive, send: Send, name: str | None = None) -> None:
     top_k, version = _options(scope["query_string"])
     model = service.store.get(name, version)
-    (outcome,) = await admit(service, model, scope, receive, top_k)
-    if isinstance(outcome, ConvserveError):
-        raise outcome
-    await send_json(send, {"model": model.name, "version": model.version, "predictions": outcome})
+    ranking = await classify_upload(service, model, scope, receive, top_k)
+    await send_json(send, {"model": model.name, "version": model.version, "predictions": ranking})
 
 
 async def predict_batch(service: Service, scope: Scope, receive: Receive, send: Send, name: str | None = None) -> None:
     top_k, version = _options(scope["query_string"])
     model = service.store.get(name, version)
-    outcomes = await admit(service, model, scope, receive, top_k, many=True)
-    results = [describe(item) if isinstance(item, ConvserveError) else {"predictions": item} for item in outcomes]
+    outcomes = await classify_uploads(service, model, scope, receive, top_k)
+    results = [
+        describe(item) if isinstance(item, ConvserveError) else {"predictions": item.ranking[:top_k]}
+        for item in outcomes
+    ]
     await send_json(send, {"model": model.name, "version": model.version, "results": results})
 
 

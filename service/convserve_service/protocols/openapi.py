@@ -5,8 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from convserve_service.api.schemas import Answer, BatchAnswer, errors, upload_body
-from convserve_service.protocols.native import DEFAULT_TOP_K
+from convserve_service.api.schemas import DEFAULT_TOP_K, Answer, BatchAnswer, errors, upload_body
 
 _UPLOADS = (
     "JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP or TIFF, as a raw body under any content type, as multipart under any "

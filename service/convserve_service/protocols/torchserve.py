@@ -1,14 +1,11 @@
 """TorchServe's inference API, as its `image_classifier` handler answers."""
 
-from typing import cast
-
 import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from convserve.errors import ConvserveError
-from convserve.runtime.classifier import Prediction
-from convserve_service.api.admission import admit
+from convserve_service.api.admission import classify_upload
 from convserve_service.api.responses import send_json
 from convserve_service.errors import HEADERS, status_of
 from convserve_service.service import Service
@@ -25,11 +22,9 @@ _EXCEPTIONS = {
 async def predictions(
     service: Service, scope: Scope, receive: Receive, send: Send, name: str, version: str | None = None
 ) -> None:
-    (outcome,) = await admit(service, service.store.get(name, version), scope, receive, TOP_K)
-    if isinstance(outcome, ConvserveError):
-        raise outcome
+    ranking = await classify_upload(service, service.store.get(name, version), scope, receive, TOP_K)
     answer: dict[str, float] = {}
-    for found in cast(list[Prediction], outcome):  # ImageNet has two classes called crane
+    for found in ranking:  # ImageNet has two classes called crane
         answer[f"{found.label} ({found.index})" if found.label in answer else found.label] = found.probability
     await send_json(send, answer)
 

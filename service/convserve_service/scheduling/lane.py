@@ -1,110 +1,94 @@
 """The work on one batch: decode each image, run the model, rank. It may run on any thread."""
 
+import functools
 import logging
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
-from pydantic import BaseModel
 
 from convserve.errors import ConvserveError, ModelError
 from convserve.imaging.decode import Pixels
 from convserve.imaging.preprocess import to_pixels
+from convserve.model.card import ResizeRule
+from convserve.runtime.batch import BatchResult, process_batch
 from convserve.runtime.classifier import Classifier, Prediction
 from convserve.runtime.session import Probabilities
 from convserve_service.errors import InternalError, OverloadedError
 from convserve_service.scheduling.memory_budget import Lease, MemoryBudget
 from convserve_service.settings import Settings
 
-Input = bytes | Pixels  # an encoded image; or pixels, which the model gets as they are if they have its size
-View = Callable[[Pixels], BaseModel]  # work on one image's pixels that takes the place of a plain prediction
-Outcome = list[Prediction] | Probabilities | BaseModel | ConvserveError
-
 logger = logging.getLogger("convserve")
 
 
-@dataclass
-class BatchResult:
-    outcomes: list[Outcome]  # one for each image, in order
-    probabilities: dict[int, Probabilities] = field(default_factory=dict)  # by position, beside each ranking
-    decode_s: list[float] = field(default_factory=list)
-    inference_s: float = 0
-    inferred: int = 0  # images that reached the model
+class Classified(NamedTuple):
+    probabilities: Probabilities  # float32 [classes], in the labels' order
+    ranking: list[Prediction]  # best first, and at least as long as the request asked
+
+
+Input = bytes | Pixels  # an encoded image; or pixels, which the model gets as they are if they have its size
+Outcome = Classified | ConvserveError
+
+
+class Decoder:
+    """Decodes within the limit on pixels and the memory budget."""
+
+    def __init__(self, settings: Settings, budget: MemoryBudget) -> None:
+        self._max_megapixels = settings.max_megapixels
+        self._budget, self._wait_s = budget, settings.queue_timeout_s
+
+    def decode(self, rule: ResizeRule, tiny: bool, image: Input) -> Pixels:
+        """A `tiny` image needs no room in the budget, so it never waits."""
+        if not isinstance(image, bytes) and image.shape == rule.shape:
+            return image
+        if tiny:
+            return to_pixels(image, rule, self._max_megapixels)
+        with Lease(self._budget, self._wait_s) as lease:
+            return to_pixels(image, rule, self._max_megapixels, lease.grow_to)
 
 
 class Lanes:
-    """What the lanes of one process share."""
+    """What the lanes of one process share. `is_alone` tells whether the batch under way is all the work there is."""
 
-    def __init__(self, settings: Settings, decode_budget: MemoryBudget) -> None:
-        self._max_megapixels = settings.max_megapixels
-        self._budget, self._budget_wait_s = decode_budget, settings.queue_timeout_s
+    def __init__(self, decoder: Decoder, is_alone: Callable[[], bool]) -> None:
+        self._decoder, self._is_alone = decoder, is_alone
         self._all_cores = threading.Lock()
-        self.lone_batch = False  # kept up to date by the batcher: one batch is under way, and none is waiting
 
     def process(
-        self, classifier: Classifier, images: list[Input], top_k: int, tiny: bool, view: View | None = None
-    ) -> BatchResult:
-        """Whatever goes wrong with an image becomes that image's outcome. `tiny` ones need no memory budget."""
-        result = BatchResult([[]] * len(images))
-        decoded: dict[int, Pixels] = {}
-        rule = classifier.card.resize
-        mark = perf_counter()
-        for position, data in enumerate(images):
-            try:
-                if not isinstance(data, bytes) and data.shape == rule.shape:
-                    decoded[position] = data
-                elif tiny:
-                    decoded[position] = to_pixels(data, rule, self._max_megapixels)
-                else:
-                    with Lease(self._budget, self._budget_wait_s) as lease:
-                        decoded[position] = to_pixels(data, rule, self._max_megapixels, lease.grow_to)
-            except Exception as error:
-                result.outcomes[position] = _as_outcome(error)
-            mark, started = perf_counter(), mark
-            result.decode_s.append(mark - started)
-        if view:
-            for position, pixels in decoded.items():
-                try:
-                    result.outcomes[position] = view(pixels)
-                except Exception as error:
-                    result.outcomes[position] = _as_outcome(error)
-        elif decoded:
-            self._infer(classifier, decoded, top_k, result)
-            result.inference_s, result.inferred = perf_counter() - mark, len(decoded)
-        return result
-
-    def _infer(self, classifier: Classifier, decoded: dict[int, Pixels], top_k: int, result: BatchResult) -> None:
+        self, classifier: Classifier, images: list[Input], top_k: int, tiny: bool
+    ) -> tuple[list[Outcome], BatchResult]:
+        """Each image's outcome, and what the stages took. It raises nothing, as no fault may cost us an answer."""
         try:
-            probabilities = self._run(classifier, np.array(list(decoded.values())))
-        except ModelError as error:
-            for position, pixels in decoded.items():
-                if len(decoded) > 1:  # find out which images are to blame
-                    self._infer(classifier, {position: pixels}, top_k, result)
-                else:
-                    logger.error("%s", error)
-                    result.outcomes[position] = _as_outcome(error)
-            return
-        for position, row, ranking in zip(decoded, probabilities, classifier.rank(probabilities, top_k), strict=True):
-            result.outcomes[position], result.probabilities[position] = ranking, row
+            decode = functools.partial(self._decoder.decode, classifier.card.resize, tiny)
+            result = process_batch(images, decode, functools.partial(self._run, classifier))
+            rows = [row for row in result.outcomes if not isinstance(row, Exception)]
+            rankings = iter(classifier.rank(np.array(rows), top_k) if rows else ())
+            return [
+                as_answer(row) if isinstance(row, Exception) else Classified(row, next(rankings))
+                for row in result.outcomes
+            ], result
+        except BaseException as error:  # the resizer's panics are not Exceptions
+            return [as_answer(error)] * len(images), BatchResult([], [], 0, 0)
 
     def _run(self, classifier: Classifier, pixels: Pixels) -> Probabilities:
-        if classifier.gpus:
-            return classifier.run(pixels)
-        # A lone run takes every core. A newcomer waits for it, as sharing the cores would slow both by more.
-        with self._all_cores:
-            if self.lone_batch:
-                return classifier.run(pixels, alone=True)
+        if not classifier.gpus:
+            # A lone run takes every core. A newcomer waits for it, as sharing the cores would slow both by more.
+            with self._all_cores:
+                if self._is_alone():
+                    return classifier.run(pixels, alone=True)
         return classifier.run(pixels)
 
 
-def _as_outcome(error: Exception) -> ConvserveError:
+def as_answer(error: BaseException) -> ConvserveError:
+    """What the client is told. A fault that is ours is logged."""
     if isinstance(error, MemoryError):
         return OverloadedError("the server is out of memory; try again shortly")
     if not isinstance(error, ConvserveError):
-        logger.error("an image failed unexpectedly", exc_info=error)
+        logger.error("work on an image failed unexpectedly", exc_info=error)
         return InternalError()
+    if error.code == ModelError.code:
+        logger.error("%s", error)
     # A traceback would keep the image's bytes and pixels alive until the next garbage collection.
     error.__context__ = None
     return error.with_traceback(None)

@@ -2,40 +2,38 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
-from time import perf_counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from convserve.errors import ConvserveError
 from convserve_service.errors import OverloadedError
-from convserve_service.scheduling.lane import Input, Outcome, View
+from convserve_service.scheduling.clock import Clock
+from convserve_service.scheduling.lane import Input, Outcome
 from convserve_service.settings import Settings
-from convserve_service.telemetry.shared_counters import SharedCounters
 
 OVERLOAD_WAIT_SHARE = 0.1  # of the queue time-out
 OVERLOAD_ENDS_AFTER_S = 1.0  # without a refusal
-UNRANKED = 0  # the top_k that asks for all probabilities, in the labels' order
+SMOOTHING = 0.2  # the newest batch's weight in the running cost of an image
 
 
 class Job:
     """One request's images. `answer` gives an outcome for each, in order."""
 
-    __slots__ = ("answer", "arrived", "images", "left", "outcomes", "taken", "tiny", "top_k", "trace", "view")
+    __slots__ = ("_left", "_outcomes", "answer", "arrived", "images", "taken", "tiny", "top_k", "trace")
 
-    def __init__(self, images: Sequence[Input], top_k: int, tiny: bool, view: View | None = None) -> None:
-        self.images, self.top_k, self.view = images, top_k, view
+    def __init__(self, images: Sequence[Input], top_k: int, tiny: bool, arrived: float, trace: Any = None) -> None:
+        self.images, self.top_k, self.arrived = images, top_k, arrived
         self.tiny = tiny  # so little work that handing it to a thread would cost more than doing it
+        self.trace = trace  # the request's OpenTelemetry context
         self.answer: asyncio.Future[list[Outcome]] = asyncio.get_running_loop().create_future()
-        self.outcomes: list[Outcome] = [[]] * len(images)
-        self.taken, self.left = 0, len(images)
-        self.arrived = perf_counter()
-        self.trace: Any = None  # the request's OpenTelemetry context
+        self._outcomes: list[Any] = [None] * len(images)
+        self.taken, self._left = 0, len(images)
 
     def settle(self, position: int, outcome: Outcome) -> None:
-        self.outcomes[position] = outcome
-        self.left -= 1
-        if not self.left and not self.answer.done():
-            self.answer.set_result(self.outcomes)
+        self._outcomes[position] = outcome
+        self._left -= 1
+        if not self._left and not self.answer.done():
+            self.answer.set_result(self._outcomes)
 
     def fail(self, error: ConvserveError) -> None:
         if not self.answer.done():
@@ -49,25 +47,36 @@ class Queue:
     adds delay: the queue is cut to a tenth and stays so, and the excess is refused at once, until the load eases.
     """
 
-    def __init__(self, settings: Settings, counters: SharedCounters, depth_slot: int) -> None:
+    def __init__(self, settings: Settings, clock: Clock, cost_s: float, count_depth: Callable[[int], None]) -> None:
         self._max_images, self._timeout_s = settings.max_queue, settings.queue_timeout_s
+        self._clock, self._count_depth = clock, count_depth
         self._jobs: deque[Job] = deque()
         self._overloaded_until = 0.0
-        self._counters, self._depth_slot = counters, depth_slot
+        self._turn_s = 0.0  # how often an image leaves the queue when every lane is busy
         self.images = 0
-        self.turn_s = 0.0  # how often an image leaves the queue when every lane is busy; the batcher measures it
-        self.lane_time_s = 0.0  # what the batcher has given this queue; the one that has had least goes next
+        self.cost_s = cost_s  # what a lane spends on an image, decoding included: a guess at first, then as measured
+        self.lane_time_s = 0.0  # what this queue has had of the lanes; the one that has had least goes next
+
+    def catch_up(self, lane_time_s: float) -> None:
+        """After a time without work, which earns no credit."""
+        self.lane_time_s = max(self.lane_time_s, lane_time_s)
+
+    def learn_cost(self, cost_s: float, lanes: float) -> None:
+        """From what an image of the last batch took, and the share of the lanes that this queue gets."""
+        # One huge image must not pass for overload, so a single batch can only move the estimate so far.
+        self.cost_s += SMOOTHING * (min(cost_s, 3 * self.cost_s) - self.cost_s)
+        self._turn_s = self.cost_s / lanes
 
     def check_room(self, images: int = 1) -> None:
         """Raise OverloadedError if a request that came now would wait too long, or not fit."""
         if not self._jobs:
             return
-        now = perf_counter()
+        now = self._clock.now()
         short_s = self._timeout_s * OVERLOAD_WAIT_SHARE
         allowed_s = short_s if now < self._overloaded_until else self._timeout_s
-        if len(self._jobs) * self.turn_s > allowed_s:
+        if len(self._jobs) * self._turn_s > allowed_s:
             if now >= self._overloaded_until:
-                self._shed_newest(keep=int(short_s / self.turn_s))
+                self._shed_newest(keep=int(short_s / self._turn_s))
             self._overloaded_until = now + OVERLOAD_ENDS_AFTER_S
             raise self._too_slow()
         if self.images + images > self._max_images:
@@ -88,7 +97,7 @@ class Queue:
         first = jobs[0]
         while jobs and len(taken) < most:
             job = jobs[0]
-            if job.tiny != first.tiny or job.view is not first.view:
+            if job.tiny != first.tiny:
                 break
             jobs.popleft()
             taken.append((job, job.taken))
@@ -96,6 +105,7 @@ class Queue:
             if job.taken < len(job.images):
                 jobs.append(job)
         self._count(-len(taken))
+        self.lane_time_s += self.cost_s * len(taken)
         return taken
 
     def remove(self, job: Job) -> None:
@@ -107,7 +117,7 @@ class Queue:
 
     def expire(self) -> None:
         """Refuse requests that have not started in time. Admission is an estimate; this is the guarantee."""
-        oldest = perf_counter() - self._timeout_s
+        oldest = self._clock.now() - self._timeout_s
         self._refuse([job for job in self._jobs if not job.taken and job.arrived < oldest])
 
     def _shed_newest(self, keep: int) -> None:
@@ -123,4 +133,4 @@ class Queue:
 
     def _count(self, change: int) -> None:
         self.images += change
-        self._counters.own[self._depth_slot] += change
+        self._count_depth(change)

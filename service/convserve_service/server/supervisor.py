@@ -1,184 +1,223 @@
-"""Several processes, for models so light that one Python process cannot keep the cores busy. Linux only.
+"""The parent of the worker processes. Linux only.
 
-The supervisor accepts each connection and hands it to the worker that has fewest. Left to share a socket, the
-workers would split kept-alive connections by luck. They are forked, so they share the weights and the counters.
+It never loads a model, as engines start threads, and a process that has them cannot safely fork. The first worker
+loads and times the models, which decides how many more there are. The supervisor watches the folders for all of them,
+and hands each connection to the worker that has fewest: left to share a socket, they would split kept-alive
+connections by luck.
 """
 
-import asyncio
 import contextlib
 import gc
 import logging
+import math
+import multiprocessing
 import os
-import selectors
+import select
 import signal
 import socket
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.context import ForkProcess
+from pathlib import Path
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any
 
-import uvicorn
-
+from convserve.errors import ConvserveError, ModelError
 from convserve_service.errors import InternalError
-from convserve_service.server.startup import HttpServer
-from convserve_service.service import Service
+from convserve_service.models.discovery import ModelFile
+from convserve_service.models.store import Catalog, Entry, ModelStore
+from convserve_service.models.watcher import ModelWatcher
+from convserve_service.server.process_count import cores_of, process_count
+from convserve_service.server.worker import STOP_SIGNALS, Serve, Worker
+from convserve_service.settings import Settings
+from convserve_service.telemetry.shared_counters import SharedCounters
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+RETRY_S = 2.0  # between attempts to replace a worker
 
 logger = logging.getLogger("convserve")
 
 
+class _WorkerEndedError(ModelError):
+    """While it loads, a model is the likeliest cause."""
+
+
 @dataclass
-class _Worker:
+class _Child:
     number: int
-    pid: int
-    channel: socket.socket  # connections go down it; one byte comes back when ready; it closes when either side dies
+    process: ForkProcess
+    control: Connection
+    channel: socket.socket  # connections go down it
     ready: bool = False
     handed: int = 0
 
 
 class Supervisor:
-    def __init__(self, config: uvicorn.Config, service: Service, listener: socket.socket) -> None:
-        self._config, self._service, self._listener = config, service, listener
-        self._closed_slot = service.counters.new_gauge()  # connections that a worker has finished with
-        self._workers: dict[int, _Worker] = {}
-        self._events = selectors.DefaultSelector()
-        self._stop_accepting_at: float | None = None
+    """To the watcher, it is one store that stands for those of all workers."""
 
-    def run(self, on_ready: Callable[[], None]) -> None:
-        """Supervise until told to stop and every worker has ended. A worker that dies is replaced."""
-        for stop_signal in STOP_SIGNALS:
-            signal.signal(stop_signal, self._stop)
+    def __init__(self, paths: Sequence[Path], settings: Settings, cores: int, listener: socket.socket) -> None:
+        self._settings, self._cores, self._listener = settings, cores, listener
+        self._counters = SharedCounters(settings.workers or cores)
+        self._store = ModelStore(settings, self._counters)  # stays empty here
+        self._worker = Worker(settings, self._counters, self._store)
+        self._watcher = ModelWatcher(paths, self, settings.poll_s)
+        self._children: list[_Child] = []
+        self._children_lock = threading.Lock()  # a fork during a hand-over would hold that connection open for ever
+        self._stop_signal, self._stop_accepting_at = 0, math.inf
+
+    def run(self, on_ready: Callable[[Catalog, list[int]], None]) -> None:
+        """Until told to stop and every worker has ended. `on_ready` gets the models, and each worker's lanes."""
         gc.freeze()  # or each worker's collector would write to, and so copy, the pages that they share
-        for number in range(self._service.workers):
-            self._start(number)
-        while self._workers and not all(worker.ready for worker in self._workers.values()):
-            self._wait()
-        self._listener.setblocking(False)
-        self._events.register(self._listener, selectors.EVENT_READ)
-        if self._stop_accepting_at is None:
-            on_ready()
-        while self._workers:
-            self._wait()
+        try:
+            first = self._fork(0)
+            self._watcher.load_all()
+            self._count = process_count(self._watcher.catalog.entries, self._cores, self._settings.workers)
+            lanes = self._start_serving([first, *map(self._fork, range(1, self._count))])
+            for stop_signal in STOP_SIGNALS:
+                signal.signal(stop_signal, self._stop)
+            threading.Thread(target=self._accept, name="accept", daemon=True).start()
+            on_ready(self._watcher.catalog, lanes)
+            self._supervise()
+        finally:
+            self._stop_accepting_at = 0
+            for child in list(self._children):
+                self._end(child)
+
+    def load(self, file: ModelFile, block: int) -> Entry:
+        entry: Entry = _ask(self._children[:1], lambda _: (ModelStore.load, file, block))[0]
+        return entry
+
+    def publish(self, catalog: Catalog) -> None:
+        self._tell_all(ModelStore.stage, catalog)
+        self._store.switch_to(catalog)
+        self._tell_all(ModelStore.drop_unlisted)
+
+    def free_memory(self) -> None:
+        self._tell_all(ModelStore.free_memory)
+
+    def _tell_all(self, *order: object) -> None:
+        with contextlib.suppress(_WorkerEndedError):  # its replacement will catch up
+            _ask(self._children, lambda _: order)
+
+    def _start_serving(self, children: list[_Child]) -> list[int]:
+        _ask(children, lambda _: (ModelStore.stage, self._watcher.catalog))
+        _ask(children, lambda _: (ModelStore.drop_unlisted,))
+        lanes = _ask(children, lambda child: Serve(cores_of(child.number, self._count, self._cores), self._count))
+        for child in children:
+            child.ready = True
+        return lanes
+
+    def _supervise(self) -> None:
+        next_attempt = 0.0
+        while self._children:
+            polls = self._watcher.has_folders and not self._stop_signal
+            ended = wait(
+                [child.process.sentinel for child in self._children], self._settings.poll_s if polls else RETRY_S
+            )
+            for child in [child for child in self._children if child.process.sentinel in ended]:
+                status, next_attempt = self._end(child), 0
+                if not self._stop_signal:
+                    logger.error("a worker process ended with status %s, and is being replaced", status)
+            if len(self._children) < self._count and time.monotonic() >= next_attempt:
+                self._replace_missing()
+                next_attempt = time.monotonic() + RETRY_S
+            if polls and not ended and not self._stop_signal:
+                self._watcher.poll()
+        if not self._stop_signal:
+            raise InternalError("no worker process is left; the log has the cause")
+
+    def _replace_missing(self) -> None:
+        for number in set(range(self._count)) - {child.number for child in self._children}:
+            if self._stop_signal:
+                return
+            child = self._fork(number)
+            try:
+                self._start_serving([child])
+            except ConvserveError as error:  # such as a model's file that is gone; the others still have the model
+                logger.error("a worker process could not start: %s", error)
+                self._end(child)
 
     def _stop(self, stop_signal: int, _: FrameType | None) -> None:
         # A little before the workers stop, so that each connection handed over is still served.
-        delay_s = self._config.timeout_lame_duck - 0.2 if stop_signal == signal.SIGTERM else 0
-        self._stop_accepting_at = self._stop_accepting_at or time.monotonic() + delay_s
-        for worker in list(self._workers.values()):
+        delay_s = self._settings.drain_delay_s - 0.2 if stop_signal == signal.SIGTERM else 0
+        self._stop_signal, self._stop_accepting_at = (
+            stop_signal,
+            min(self._stop_accepting_at, time.monotonic() + delay_s),
+        )
+        for child in list(self._children):
+            self._pass_on_stop(child)
+
+    def _pass_on_stop(self, child: _Child) -> None:
+        if self._stop_signal and child.process.pid:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(worker.pid, stop_signal)
+                os.kill(child.process.pid, self._stop_signal)
 
-    def _wait(self) -> None:
-        for key, _ in self._events.select():
-            if key.data is not None:
-                self._hear_from(key.data)
-            elif self._stop_accepting_at is None or time.monotonic() < self._stop_accepting_at:
-                self._hand_over()
-            else:
-                self._events.unregister(self._listener)
-                self._listener.close()
+    def _accept(self) -> None:
+        self._listener.setblocking(False)
+        while select.select([self._listener], [], []) and time.monotonic() < self._stop_accepting_at:
+            with self._children_lock, contextlib.suppress(OSError):  # the client gave up first
+                self._hand_over(self._listener.accept()[0])
+        self._listener.close()
 
-    def _hand_over(self) -> None:
-        try:
-            connection, _ = self._listener.accept()
-        except OSError:  # the client gave up first
-            return
-        rows = self._service.counters.rows
-
-        def load(worker: _Worker) -> tuple[float, int]:
-            return worker.handed - rows[worker.number][self._closed_slot], worker.handed
+    def _hand_over(self, connection: socket.socket) -> None:
+        def load(child: _Child) -> tuple[bool, float, int]:
+            closed = self._counters.rows[child.number][self._worker.closed_slot]
+            return not child.ready, child.handed - closed, child.handed
 
         with connection:
-            for worker in sorted(self._workers.values(), key=load):
+            for child in sorted(self._children, key=load):
                 with contextlib.suppress(OSError):  # that worker is dead or hopelessly behind
-                    socket.send_fds(worker.channel, [b"."], [connection.fileno()])
-                    worker.handed += 1
+                    socket.send_fds(child.channel, [b"."], [connection.fileno()])
+                    child.handed += 1
                     return
 
-    def _hear_from(self, worker: _Worker) -> None:
-        with contextlib.suppress(ConnectionResetError):
-            if worker.channel.recv(1):
-                worker.ready = True
-                return
-        self._events.unregister(worker.channel)
-        worker.channel.close()
-        del self._workers[worker.number]
-        status = os.waitstatus_to_exitcode(os.waitpid(worker.pid, 0)[1])
-        self._service.counters.clear_gauges(worker.number)
-        if self._stop_accepting_at is None:
-            if not worker.ready:  # a replacement would fail in the same way; the other workers follow us out
-                raise InternalError(f"a worker process ended with status {status} while starting")
-            logger.error("a worker process ended with status %d, and is being replaced", status)
-            self._start(worker.number)
+    def _fork(self, number: int) -> _Child:
+        control, their_control = multiprocessing.Pipe()
+        channel, their_channel = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        channel.setblocking(False)
 
-    def _start(self, number: int) -> None:
-        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # until the worker is on the list, and has its own
-        if self._stop_accepting_at is None:
-            if (pid := os.fork()) == 0:
-                ours.close()
-                self._become_worker(number, theirs)
-            ours.setblocking(False)
-            self._workers[number] = _Worker(number, pid, ours)
-            self._events.register(ours, selectors.EVENT_READ, self._workers[number])
-        theirs.close()
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        def become_worker() -> None:
+            self._listener.close()
+            for each in (child, *self._children):
+                each.control.close()
+                each.channel.close()
+            self._worker.run(number, their_control, their_channel)
 
-    def _become_worker(self, number: int, channel: socket.socket) -> NoReturn:
+        child = _Child(number, ForkProcess(target=become_worker), control, channel)
+        with their_control, their_channel, self._children_lock:
+            signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # for the worker, until it has its own handlers
+            child.process.start()
+            self._children.append(child)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        self._pass_on_stop(child)
+        return child
+
+    def _end(self, child: _Child) -> int | None:
+        """Its exit status."""
+        with self._children_lock:
+            self._children.remove(child)
+        child.process.kill()
+        child.process.join()
+        child.control.close()
+        child.channel.close()
+        self._counters.clear_gauges(child.number)
+        return child.process.exitcode
+
+
+def _ask(children: list[_Child], order_for: Callable[[_Child], object]) -> list[Any]:
+    """The replies, which the workers make at the same time. An error that one sends is raised before one's end is."""
+    for child in children:
+        with contextlib.suppress(ConnectionError):
+            child.control.send(order_for(child))
+    replies, ended = [], None
+    for child in children:
         try:
-            self._events.close()
-            for inherited in (self._listener, *(worker.channel for worker in self._workers.values())):
-                inherited.close()
-            self._service.counters.take_row(number)
-            self._service.start()
-            _WorkerServer(self._config, self._service, channel, self._closed_slot).run([])
-        except BaseException:
-            logger.exception("a worker process failed")
-            os._exit(1)
-        os._exit(0)  # never return into the supervisor's code
-
-
-class _WorkerServer(HttpServer):
-    """A server with no socket of its own: its connections come from the supervisor."""
-
-    def __init__(self, config: uvicorn.Config, service: Service, channel: socket.socket, closed_slot: int) -> None:
-        super().__init__(config, service, self._open_channel)
-        self._channel, self._closed_slot = channel, closed_slot
-        self._adoptions: set[asyncio.Task[None]] = set()
-
-    def _open_channel(self) -> None:
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        asyncio.get_running_loop().add_reader(self._channel, self._receive)
-        self._channel.send(b".")
-
-    def _receive(self) -> None:
-        try:
-            message, descriptors, _, _ = socket.recv_fds(self._channel, 1, 1)
-        except ConnectionResetError:
-            message = b""
-        if not message:  # the supervisor is gone
-            asyncio.get_running_loop().remove_reader(self._channel)
-            self.handle_exit(signal.SIGINT, None)
-        elif not descriptors:  # this process is at its limit of open files
-            self._count_closed()
-        else:
-            adoption = asyncio.create_task(self._adopt(socket.socket(fileno=descriptors[0])))
-            self._adoptions.add(adoption)
-            adoption.add_done_callback(self._adoptions.discard)
-
-    async def _adopt(self, client: socket.socket) -> None:
-        connection_class: Any = self.config.http_protocol_class
-        connection = connection_class(config=self.config, server_state=self.server_state, app_state={})
-        try:
-            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client, ssl=self.config.ssl)
-            await connection.closed.wait()
-        except OSError:  # a failed TLS handshake, or a client that has already gone
-            client.close()
-        finally:
-            self._count_closed()
-
-    def _count_closed(self) -> None:
-        self.service.counters.own[self._closed_slot] += 1
+            replies.append(child.control.recv())
+        except (EOFError, ConnectionError):
+            child.process.join()
+            ended = _WorkerEndedError(f"a worker process ended with status {child.process.exitcode} while loading")
+    if error := next((reply for reply in replies if isinstance(reply, Exception)), ended):
+        raise error
+    return replies

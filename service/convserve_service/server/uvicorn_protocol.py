@@ -1,22 +1,112 @@
-"""uvicorn's HTTP connection, with limits on the size of a request's headers and on the time to send a request."""
+"""uvicorn's server and HTTP connection, extended. This is the only module that knows their internals."""
 
 import asyncio
-from typing import Any
+import gc
+import signal
+import socket
+import ssl
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
 
 import httptools
+import uvicorn
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from convserve_service.api.responses import error_response
+from convserve_service.app import build_served_app
 from convserve_service.errors import RequestError
-from convserve_service.settings import Settings, flag
+from convserve_service.service import Service
+from convserve_service.settings import Settings, SettingsError, flag
 
+if TYPE_CHECKING:
+    from convserve_service.protocols.v2.grpc_server import GrpcServer
+
+BACKLOG = 4096
+KEEP_ALIVE_S = 75  # longer than proxies keep an idle connection, so they never reuse one that we are closing
 MAX_HEADER_BYTES = 65_536
 _TOO_LARGE = ("headers_too_large", f"the headers are over the limit of {MAX_HEADER_BYTES} bytes")
 _JOINED = (STATUS_LINE[200], STATUS_LINE[503])
 
 
+class HttpServer(uvicorn.Server):
+    """uvicorn with gRPC on its loop, and not ready from the moment that it is told to stop."""
+
+    def __init__(self, service: Service, on_ready: Callable[[], object]) -> None:
+        super().__init__(_config(service))
+        self._service, self._on_ready = service, on_ready
+        self.grpc: GrpcServer | None = None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._service.settings.grpc_port is not None:
+            from convserve_service.protocols.v2 import grpc_server
+
+            self.grpc = grpc_server.GrpcServer(self._service)
+            await self.grpc.start()
+        await super().startup(sockets)
+        # The collector need not walk the libraries' objects, nor those of requests that are about to end.
+        gc.freeze()
+        gc.set_threshold(20_000)
+        self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        if self.grpc:
+            await self.grpc.stop(self._service.settings.run_timeout_s)
+        self._service.flush()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._service.stopping = True
+        if sig == signal.SIGINT:  # a person at a terminal has no load balancer to wait for
+            self.config.timeout_lame_duck = 0
+        self.should_exit = True
+
+    async def adopt(self, client: socket.socket) -> None:
+        """Serve a connection that another process accepted, until it closes."""
+        connection_class: Any = self.config.http_protocol_class
+        connection = connection_class(config=self.config, server_state=self.server_state, app_state={})
+        try:
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            await asyncio.get_running_loop().connect_accepted_socket(lambda: connection, client, ssl=self.config.ssl)
+            await connection.closed.wait()
+        except OSError:  # a failed TLS handshake, or a client that has already gone
+            client.close()
+
+
+def _config(service: Service) -> uvicorn.Config:
+    settings = service.settings
+
+    class LimitedConnection(Connection):
+        settings = service.settings
+
+    config = uvicorn.Config(
+        build_served_app(service),
+        http=LimitedConnection,
+        ws="none",
+        lifespan="off",
+        backlog=BACKLOG,
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=KEEP_ALIVE_S,
+        timeout_lame_duck=settings.drain_delay_s,
+        timeout_graceful_shutdown=round(settings.body_timeout_s + settings.run_timeout_s),
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+    )
+    try:
+        config.load()
+    except (ssl.SSLError, OSError) as error:
+        raise SettingsError(f"--tls-cert and --tls-key must be a readable PEM certificate and key: {error}") from None
+    return config
+
+
 class Connection(HttpToolsProtocol):
-    """A timer runs only while a request is incomplete, so one that arrives in a single piece pays for none."""
+    """Adds limits on the size of a request's headers and on the time to send a request, which uvicorn lacks.
+
+    A timer runs only while a request is incomplete, so one that arrives in a single piece pays for none.
+    """
 
     settings: Settings  # set on a subclass, because uvicorn makes the instances
 

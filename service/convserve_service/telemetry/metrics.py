@@ -9,9 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from convserve_service.errors import STATUSES
-from convserve_service.models.store import ModelStore
 from convserve_service.telemetry.histogram import SECONDS, Histogram
-from convserve_service.telemetry.model_metrics import model_families
 from convserve_service.telemetry.shared_counters import SharedCounters
 
 OTHER = "other"  # the label for any path that is not a route, and any status that we do not send ourselves
@@ -33,8 +31,8 @@ class RouteMetrics:
 
 
 class Metrics(Collector):
-    def __init__(self, counters: SharedCounters, store: ModelStore) -> None:
-        self._counters, self._store = counters, store
+    def __init__(self, counters: SharedCounters, of_models: Callable[[], Iterator[Metric]]) -> None:
+        self._counters, self._of_models = counters, of_models
         self.routes = {OTHER: RouteMetrics(counters, "other")}
         self._gauges: list[tuple[str, str, Callable[[], float]]] = []
 
@@ -70,22 +68,13 @@ class Metrics(Collector):
                     requests.add_metric((template, route.kind, str(status)), count)
         yield from (requests, durations)
 
-    def _of_models(self) -> Iterator[Metric]:
-        store = self._store
-        yield from model_families({(model.name, model.version): model.metrics for model in store.every()})
-        failed = GaugeMetricFamily(
-            "convserve_model_load_failed", "Files that cannot be served.", labels=("model", "version")
-        )
-        for model in {(file.name, file.version) for file in store.failed}:
-            failed.add_metric(model, 1)
-        yield failed
-        yield CounterMetricFamily("convserve_model_load_failures", "Failures to read models.", value=store.failures)
-
     def _of_processes(self) -> Iterator[Metric]:
         """Prometheus' usual process figures (Linux only), for each worker."""
         families: dict[str, Metric] = {}
-        pids = self._counters.pids() if len(self._counters.rows) > 1 else [os.getpid()]
-        for worker, pid in enumerate(pids):
+        pids = (
+            self._counters.pids() if len(self._counters.rows) > 1 else {0: os.getpid()}
+        )  # create_app's may have forked
+        for worker, pid in pids.items():
             for found in ProcessCollector("convserve", pid.__int__, registry=None).collect():
                 family = families.setdefault(found.name, Metric(found.name, found.documentation, found.type))
                 family.samples += [sample._replace(labels={"worker": str(worker)}) for sample in found.samples]

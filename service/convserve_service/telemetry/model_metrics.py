@@ -1,6 +1,6 @@
 """What is measured of each model: where its time goes, and whether its answers still look as they should."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
@@ -18,7 +18,7 @@ MAX_CLASS_SERIES = 100
 
 class ModelMetrics:
     def __init__(self, counters: SharedCounters, classifier: Classifier) -> None:
-        self._counters, self.device = counters, classifier.device
+        self._counters, self.runtime = counters, (classifier.device, classifier.engine, classifier.precision)
         self.queue, self.decode, self.inference = (Histogram(counters, SECONDS) for _ in STAGES)
         self.batch_size, self.confidence = Histogram(counters, BATCH_SIZES), Histogram(counters, CONFIDENCES)
         self.reference_confidence = classifier.card.accuracy and classifier.card.accuracy.confidence
@@ -44,7 +44,7 @@ class ModelMetrics:
 def model_families(models: Mapping[tuple[str, str], ModelMetrics]) -> Iterator[Metric]:
     """`models` is by name and version."""
     who = ("model", "version")
-    info = GaugeMetricFamily("convserve_model_info", "Models served.", labels=(*who, "device"))
+    info = GaugeMetricFamily("convserve_model_info", "Models served.", labels=(*who, "device", "engine", "precision"))
     stages = HistogramMetricFamily(
         "convserve_stage_duration_seconds", "Time that an image spent in each stage.", labels=(*who, "stage")
     )
@@ -56,7 +56,7 @@ def model_families(models: Mapping[tuple[str, str], ModelMetrics]) -> Iterator[M
     answers = CounterMetricFamily("convserve_predictions", "Images by top class.", labels=(*who, "class"))
     rejected = CounterMetricFamily("convserve_rejected_images", "Images that were unreadable.", labels=(*who, "reason"))
     for model, metrics in models.items():
-        info.add_metric((*model, metrics.device), 1)
+        info.add_metric((*model, *metrics.runtime), 1)
         for stage in STAGES:
             getattr(metrics, stage).add_to(stages, *model, stage)
         metrics.batch_size.add_to(batches, *model)
@@ -67,6 +67,16 @@ def model_families(models: Mapping[tuple[str, str], ModelMetrics]) -> Iterator[M
             for label, count in counts.items():
                 family.add_metric((*model, label), count)
     yield from (info, stages, batches, confidence, reference, answers, rejected)
+
+
+def load_families(failed: Iterable[tuple[str, str]], failures: int) -> Iterator[Metric]:
+    files = GaugeMetricFamily(
+        "convserve_model_load_failed", "Files that cannot be served.", labels=("model", "version")
+    )
+    for model in failed:
+        files.add_metric(model, 1)
+    yield files
+    yield CounterMetricFamily("convserve_model_load_failures", "Failures to read models.", value=failures)
 
 
 def _class_series(labels: list[str]) -> list[str]:

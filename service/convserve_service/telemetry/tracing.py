@@ -3,7 +3,8 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Mapping
 
 from opentelemetry import context, propagate
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -12,9 +13,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, get_current_span
 
-from convserve_service.models.served_model import ServedModel
-from convserve_service.scheduling.lane import BatchResult
-from convserve_service.scheduling.queue import Job
+from convserve.runtime.batch import BatchResult
 
 
 class Tracing:
@@ -22,8 +21,9 @@ class Tracing:
 
     def __init__(self) -> None:
         name = os.environ.get("OTEL_SERVICE_NAME", "convserve")
-        self._provider = TracerProvider(resource=Resource.create({"service.name": name}))
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))  # it restarts itself after a fork
+        self._provider = TracerProvider(resource=Resource.create({"service.name": name}), shutdown_on_exit=False)
+        weakref.finalize(self, self._provider.shutdown)  # which ends its thread
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         self._tracer = self._provider.get_tracer("convserve")
 
     def request(self, headers: Mapping[bytes, bytes]) -> contextlib.AbstractContextManager[Span]:
@@ -48,29 +48,18 @@ class Tracing:
     def current() -> context.Context:
         return context.get_current()
 
-    def record_stages(self, model: ServedModel, jobs: Iterable[Job], started: float, result: BatchResult) -> None:
-        """Spans for a batch that has ended, in the trace of each request that had images in it."""
-        to_epoch = time.time() - time.perf_counter()
-        about: dict[str, str | int] = {
-            "convserve.model": model.name,
-            "convserve.version": model.version,
-            "convserve.device": model.classifier.device,
-            "convserve.batch_size": len(result.outcomes),
-        }
-        for job in jobs:
-            for stage, start, end in _stages(job, started, result):
-                span = self._tracer.start_span(
-                    stage, job.trace, attributes=about, start_time=int((start + to_epoch) * 1e9)
-                )
-                span.end(int((end + to_epoch) * 1e9))
+    def record_stages(
+        self, request: context.Context, model: Mapping[str, str], arrived: float, started: float, batch: BatchResult
+    ) -> None:
+        """Spans for a batch that has ended, in the trace of a request that had images in it."""
+        to_epoch, decoded = time.time() - time.perf_counter(), started + sum(batch.decode_s)
+        about: dict[str, str | int] = {**model, "convserve.batch_size": len(batch.decode_s)}
+        stages = {"queue": (arrived, started), "decode": (started, decoded)}
+        if batch.inferred:
+            stages["inference"] = decoded, decoded + batch.inference_s
+        for stage, (start, end) in stages.items():
+            span = self._tracer.start_span(stage, request, attributes=about, start_time=int((start + to_epoch) * 1e9))
+            span.end(int((end + to_epoch) * 1e9))
 
     def flush(self) -> None:
-        self._provider.shutdown()
-
-
-def _stages(job: Job, started: float, result: BatchResult) -> Iterator[tuple[str, float, float]]:
-    decoded = started + sum(result.decode_s)
-    yield "queue", job.arrived, started
-    yield "decode", started, decoded
-    if result.inferred:
-        yield "inference", decoded, decoded + result.inference_s
+        self._provider.force_flush()

@@ -1,5 +1,6 @@
 """The guards. test_stock_clients.py checks the messages against other people's copies of the schema."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -113,8 +114,26 @@ def test_tls(colours, tmp_path):
             assert outcome(channel, request(plain("red"))) == "UNAVAILABLE"
 
 
-def test_a_taken_port_stops_start_up_with_one_line(colours):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        done = convserve("serve", colours, "--port", 0, "--grpc-port", taken.getsockname()[1], status=1)
+def test_several_processes_share_the_port(colours):
+    own_connection = [("grpc.use_local_subchannel_pool", 1)]
+    with serving(colours, "--grpc-port", 0, "--cores", 2) as server, contextlib.ExitStack() as channels:
+        before = open_files(server)
+        for _ in range(40):
+            channel = channels.enter_context(grpc.insecure_channel(server.grpc_address, own_connection))
+            assert outcome(channel, request(plain("red"))) == "OK"
+        assert server.metric("convserve_requests_total", route=INFER, status="200") == 40
+        assert [now - had > 1 for now, had in zip(open_files(server), before, strict=True)] == [True, True]
+
+
+def open_files(server):
+    return [sample.value for sample in server.samples() if sample.name == "convserve_process_open_fds"]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_taken_port_stops_start_up_with_one_line(colours, workers):
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:  # as another convserve holds it
+        done = convserve(
+            "serve", colours, "--port", 0, "--workers", workers, "--grpc-port", taken.getsockname()[1], status=1
+        )
     (line,) = done.stderr.splitlines()
     assert "choose another --grpc-port" in line

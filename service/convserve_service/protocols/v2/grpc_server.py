@@ -41,7 +41,9 @@ class GrpcServer:
         self._service, settings = service, service.settings
         # A message's size is unknown until all of it is in memory. So only as many are read at once as would
         # fit the upload budget at the largest size, and flow control holds back the rest.
-        self._readers = asyncio.Semaphore(int(settings.upload_budget_mb / settings.max_body_mb))
+        self._readers = asyncio.Semaphore(
+            max(1, int(settings.upload_budget_mb / settings.max_body_mb / service.workers))
+        )
         handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
             name: grpc.stream_unary_rpc_method_handler(functools.partial(self._unary, name)) for name in CALLS
         }
@@ -50,7 +52,8 @@ class GrpcServer:
             service.metrics.add_route(f"/{SERVICE}/{name}", call.kind)
         options = {
             "grpc.max_receive_message_length": min(int(settings.max_body_mb * 1e6), 2**31 - 1),
-            "grpc.so_reuseport": 0,  # or a second server on this port would silently take half of the calls
+            # Only where the supervisor has found the port free, or a second server would silently take half the calls.
+            "grpc.so_reuseport": int(service.workers > 1),
         }
         self._server = grpc.aio.server(
             handlers=[grpc.method_handlers_generic_handler(SERVICE, handlers)], options=list(options.items())

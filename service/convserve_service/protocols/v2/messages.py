@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 from starlette.types import Receive
@@ -11,13 +11,11 @@ from starlette.types import Receive
 from convserve.errors import ConvserveError
 from convserve.imaging.decode import check_size
 from convserve.model.card import INPUT_NAME, OUTPUT_NAME
-from convserve.runtime.classifier import Prediction
 from convserve_service.api.admission import classify
 from convserve_service.api.uploads import too_many
 from convserve_service.errors import RequestError
 from convserve_service.models.served_model import ServedModel
 from convserve_service.scheduling.lane import Input
-from convserve_service.scheduling.queue import UNRANKED
 from convserve_service.service import Service
 from convserve_service.settings import Settings
 
@@ -49,14 +47,16 @@ async def infer(
     """All probabilities, or with `classes` above 0 that many of the best. A tensor has no place for an image's
     error, so one bad image fails its request.
     """
-    outcomes = await classify(service, model, _images(tensor, model, service.settings), classes or UNRANKED, receive)
+    outcomes = await classify(service, model, _images(tensor, model, service.settings), classes or 1, receive)
+    answers = []
     for position, outcome in enumerate(outcomes):
         if isinstance(outcome, ConvserveError):
             raise RequestError(outcome.code, f"image {position}: {outcome}")
+        answers.append(outcome)
     if not classes:
-        rows = np.array(outcomes)
+        rows = np.array([answer.probabilities for answer in answers])
         return OutputTensor("FP32", list(rows.shape), rows.ravel())
-    rankings = cast(list[list[Prediction]], outcomes)
+    rankings = [answer.ranking[:classes] for answer in answers]
     texts = [f"{found.probability:f}:{found.index}:{found.label}" for ranking in rankings for found in ranking]
     return OutputTensor("BYTES", [len(rankings), len(rankings[0])], texts)
 
@@ -98,7 +98,7 @@ def model_config(service: Service, model: ServedModel) -> Message:
     return {
         "name": model.name,
         "platform": PLATFORM,
-        "backend": "onnxruntime",
+        "backend": model.classifier.engine,
         "max_batch_size": service.settings.max_images,
         "input": [image],
         "output": [{"name": OUTPUT_NAME, "data_type": "TYPE_FP32", "dims": [len(card.labels)]}],
@@ -109,10 +109,10 @@ def model_config(service: Service, model: ServedModel) -> Message:
 def repository_index(service: Service, only_ready: bool) -> list[Message]:
     served = [(model.name, model.version) for model in service.store.every()]
     index = [{"name": name, "version": number, "state": "READY", "reason": ""} for name, number in served]
-    for file in () if only_ready else service.store.failed:
-        if (file.name, file.version) not in served:
+    for name, number in () if only_ready else service.store.catalog.failed:
+        if (name, number) not in served:
             reason = "it cannot be loaded; the server's log has the cause"
-            index.append({"name": file.name, "version": file.version, "state": "UNAVAILABLE", "reason": reason})
+            index.append({"name": name, "version": number, "state": "UNAVAILABLE", "reason": reason})
     return index
 
 

@@ -1,37 +1,17 @@
-import asyncio
-import functools
-
 import pytest
 
 from convserve_service.errors import OverloadedError
-from convserve_service.scheduling import queue
 from convserve_service.scheduling.queue import Job, Queue
 from convserve_service.settings import Settings
-from convserve_service.telemetry.shared_counters import SharedCounters
+from service.scheduling.rig import SetClock, on_a_loop
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(queue, "perf_counter", lambda: now[0])
-    return now
+def queue_with(clock=None, **settings):
+    return Queue(Settings(**settings), clock or SetClock(), cost_s=0.125, count_depth=int)
 
 
-def on_a_loop(test):
-    @functools.wraps(test)
-    def run(**fixtures):
-        asyncio.run(test(**fixtures))
-
-    return run
-
-
-def queue_with(**settings):
-    counters = SharedCounters()
-    return Queue(Settings(**settings), counters, counters.new_gauge())
-
-
-def add(queue, images=1, tiny=False):
-    job = Job([b""] * images, top_k=1, tiny=tiny)
+def add(queue, images=1, tiny=False, arrived=0):
+    job = Job([b""] * images, 1, tiny, arrived)
     queue.add(job)
     return job
 
@@ -61,9 +41,10 @@ async def test_the_bound_counts_images():
 
 
 @on_a_loop
-async def test_a_burst_waits_but_lasting_overload_keeps_the_queue_short(clock):
-    queue = queue_with(queue_timeout_s=5)
-    queue.turn_s = 0.125
+async def test_a_burst_waits_but_lasting_overload_keeps_the_queue_short():
+    clock = SetClock()
+    queue = queue_with(clock, queue_timeout_s=5)
+    queue.learn_cost(0.125, lanes=1)
     burst = [add(queue) for _ in range(41)]
     assert not any(map(refused, burst))
 
@@ -74,16 +55,17 @@ async def test_a_burst_waits_but_lasting_overload_keeps_the_queue_short(clock):
     with pytest.raises(OverloadedError):
         add(queue)
 
-    clock[0] += 1.1
+    clock.advance(1.1)
     assert not any(refused(add(queue)) for _ in range(30))
 
 
 @on_a_loop
-async def test_a_request_that_has_not_started_in_time_is_refused_whatever_the_estimate(clock):
-    queue = queue_with(queue_timeout_s=5)
+async def test_a_request_that_has_not_started_in_time_is_refused_whatever_the_estimate():
+    clock = SetClock()
+    queue = queue_with(clock, queue_timeout_s=5)
     started, old = add(queue, 2), add(queue)
     queue.take(1)
-    clock[0] += 5.1
-    new = add(queue)
+    clock.advance(5.1)
+    new = add(queue, arrived=clock.now())
     queue.expire()
     assert [refused(job) for job in (started, old, new)] == [False, True, False]

@@ -2,13 +2,11 @@ import threading
 
 import pytest
 
-from convserve import Classifier
 from convserve_service.errors import OverloadedError
-from convserve_service.scheduling.lane import Lanes
 from convserve_service.scheduling.memory_budget import Lease, MemoryBudget
-from convserve_service.settings import Settings
 from convserve_service.telemetry.shared_counters import SharedCounters
 from kit import plain
+from service.scheduling.rig import Rig, on_a_loop
 
 
 def test_a_taker_may_wait_for_room():
@@ -31,9 +29,9 @@ def test_an_image_larger_than_the_budget_may_have_it_alone():
     assert budget.used == 0
 
 
-def test_an_image_that_finds_no_room_is_refused_alone(colours):
-    budget = MemoryBudget(SharedCounters(), 1, "decode_budget_mb")
-    budget.take(900_000)
-    lanes = Lanes(Settings(queue_timeout_s=0.01), budget)
-    large, small = lanes.process(Classifier(colours), [plain("red", (500, 500)), plain("blue")], 1, False).outcomes
-    assert (type(large), small[0].label, budget.used) == (OverloadedError, "blue", 900_000)
+@on_a_loop
+async def test_an_image_that_finds_no_room_is_refused_alone(colours):
+    rig = Rig(decode_budget_mb=1, queue_timeout_s=0.01)
+    rig.budget.take(900_000)
+    large, small = await rig.batcher.submit(rig.model(colours), [plain("red", (500, 500)), plain("blue")], 1).answer
+    assert (type(large), small.ranking[0].label, rig.budget.used) == (OverloadedError, "blue", 900_000)

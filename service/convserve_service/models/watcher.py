@@ -1,0 +1,191 @@
+"""Decides what is served, and keeps that in step with the model folders. One watcher serves all processes."""
+
+import itertools
+import logging
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from convserve.errors import ModelError
+from convserve.files import stamp_of
+from convserve.runtime.classifier import BUNDLED_MODEL
+from convserve_service.models.discovery import ModelFile, model_files, rank_of
+from convserve_service.models.store import Catalog, Entry
+from convserve_service.telemetry.shared_counters import BLOCKS
+
+logger = logging.getLogger("convserve")
+
+
+class Store(Protocol):
+    """A ModelStore, or the supervisor of several."""
+
+    def load(self, file: ModelFile, block: int) -> Entry: ...
+    def publish(self, catalog: Catalog) -> None: ...
+    def free_memory(self) -> None: ...
+
+
+class ModelWatcher:
+    """It polls, because network and bucket file systems send no change events."""
+
+    def __init__(self, paths: Sequence[Path], store: Store, interval_s: float) -> None:
+        self._sources = [path if path.is_dir() else ModelFile.at(path, path.stem) for path in paths or [BUNDLED_MODEL]]
+        self.has_folders = any(isinstance(source, Path) for source in self._sources)
+        self._store, self._interval_s = store, interval_s
+        self.catalog, self._numbers = Catalog(), itertools.count(1)
+        self._failed: dict[ModelFile, Exception] = {}
+        self._failures, self._bad_scans, self._unloaded = 0, 0, False
+        self._blocks = itertools.cycle(range(BLOCKS))  # in turn, as requests under way may still count in an old one
+        self._stop, self._thread = threading.Event(), threading.Thread()
+
+    def load_all(self) -> None:
+        """Raises if any name is left with no version that works."""
+        seen = self._last_seen = self._scan()
+        if not seen:
+            raise ModelError(f"{self._sources[0]} has no model; it should hold NAME.onnx or NAME/VERSION/model.onnx")
+        # Fixed, so that /predict never moves to another model because a file came or went.
+        self._default_name, self._failed = seen[0].name, {}
+        for file in seen:
+            _check_unambiguous(file, seen)
+            self._try(file, seen)
+        for file, error in self._failed.items():
+            if all(entry.file.name != file.name for entry in self.catalog.entries):
+                raise error
+        for file, error in self._failed.items():
+            _log_failure(file, error)
+        self._publish(self.catalog.entries)
+
+    def start(self) -> None:
+        """Poll on a thread. After `close`, the models are loaded again."""
+
+        def keep_polling() -> None:
+            while not self._stop.wait(self._interval_s):
+                self.poll()
+
+        if self._stop.is_set():
+            self._stop.clear()
+            self.load_all()
+        if self.has_folders and not self._thread.is_alive():
+            self._thread = threading.Thread(target=keep_polling, name="watcher", daemon=True)
+            self._thread.start()
+
+    def stop(self) -> None:
+        """Let the thread end. It waits for nothing, so a finaliser may call it."""
+        self._stop.set()
+
+    def close(self) -> None:
+        """End the thread, and free the models."""
+        self.stop()
+        if self._thread.is_alive():
+            self._thread.join()
+        self._publish(())
+        self._store.free_memory()
+
+    def poll(self) -> None:
+        if self._unloaded:  # a turn later, when the requests that were using the model have ended
+            self._store.free_memory()
+        before = set(self.catalog.entries)
+        try:
+            self._follow(self._scan())
+            self._bad_scans = 0
+        except OSError as error:  # an outage of the volume is no reason to stop serving
+            self._bad_scans += 1
+            if self._bad_scans == 2:  # the first may only have met a folder that was being removed
+                logger.error("a model folder cannot be read, so the models stay as they are: %s", error)
+            self._failures += self._bad_scans >= 2
+        self._publish(self.catalog.entries)
+        self._unloaded = not before <= set(self.catalog.entries)
+
+    def _scan(self) -> list[ModelFile]:
+        return [
+            file for source in self._sources for file in (model_files(source) if isinstance(source, Path) else [source])
+        ]
+
+    def _follow(self, seen: list[ModelFile]) -> None:
+        """Act on what two scans in a row agree on, which passes over files in mid-copy."""
+        before, self._last_seen = self._last_seen, seen
+        self._failed = {file: error for file, error in self._failed.items() if file in seen}
+        served = {entry.file for entry in self.catalog.entries}
+        for file in seen:
+            if file in before and file not in served:
+                outcome = self._try(file, seen)
+                if isinstance(outcome, Entry):
+                    _log_loaded(outcome)
+                elif outcome:
+                    _log_failure(file, outcome)
+        for entry in self.catalog.entries:
+            file = entry.file
+            if not any(_same_version(file, other) for other in (*seen, *before)) and not self._awaits_heir(file, seen):
+                self._publish([kept for kept in self.catalog.entries if kept != entry])
+                logger.info("model unloaded", extra={"fields": {"model": file.name, "version": file.version}})
+
+    def _try(self, file: ModelFile, seen: list[ModelFile]) -> Entry | Exception | None:
+        """Serve `file` in place of any other of its name and version. Returns why not, the first time only."""
+        try:
+            if rank_of(file.version) is None:
+                raise ModelError(f"{file.path}: a version's folder must be a number, such as 2 or 1.10")
+            _check_unambiguous(file, seen)
+            if isinstance(self._failed.get(file), _UnusableError):
+                return None
+            return self._serve(file)
+        except ModelError as error:
+            is_new = file not in self._failed and stamp_of(file.path) == file.stamp  # or it was being replaced
+            self._failures += is_new
+            self._failed[file] = type(error)(str(error))  # a traceback would hold on to the weights
+            return self._failed[file] if is_new else None
+
+    def _serve(self, file: ModelFile) -> Entry:
+        taken = {entry.block for entry in self.catalog.entries}
+        if len(taken) == BLOCKS:
+            raise ModelError(f"{file.path} would be one more than the {BLOCKS} models that a server can hold")
+        try:
+            entry = self._store.load(file, next(block for block in self._blocks if block not in taken))
+            self._failed.pop(file, None)
+            self._publish([*(kept for kept in self.catalog.entries if not _same_version(file, kept.file)), entry])
+        except (ModelError, ModuleNotFoundError) as error:
+            if isinstance(error, ModuleNotFoundError) and not self.catalog.entries:  # the command names the extra
+                raise
+            raise _UnusableError(str(error)) from None
+        return entry
+
+    def _awaits_heir(self, file: ModelFile, seen: list[ModelFile]) -> bool:
+        """Whether this is its name's last version, and what should follow it is still being copied, or is broken."""
+        versions = [entry for entry in self.catalog.entries if entry.file.name == file.name]
+        return len(versions) == 1 and any(other.name == file.name for other in seen)
+
+    def _publish(self, entries: Sequence[Entry]) -> None:
+        failed = tuple(sorted({(file.name, file.version) for file in self._failed}))
+        catalog = Catalog(self.catalog.number, self._default_name, tuple(entries), failed, self._failures)
+        if catalog != self.catalog:
+            catalog = catalog._replace(number=next(self._numbers))
+            self._store.publish(catalog)
+            self.catalog = catalog
+
+
+class _UnusableError(ModelError):
+    """The fault is in the file's contents, so it is not tried again until they change."""
+
+
+def _same_version(file: ModelFile, other: ModelFile) -> bool:
+    return file.name == other.name and (file.version == other.version or _same_rank(file.version, other.version))
+
+
+def _same_rank(version: str, other: str) -> bool:
+    return (rank := rank_of(version)) is not None and rank == rank_of(other)
+
+
+def _check_unambiguous(file: ModelFile, seen: list[ModelFile]) -> None:
+    if len(rivals := [other.path for other in seen if _same_version(file, other)]) > 1:
+        raise ModelError(
+            f"{rivals[0]} and {rivals[1]} would both be served as {file.name!r}, version {file.version}; rename one"
+        )
+
+
+def _log_loaded(entry: Entry) -> None:
+    model = {"model": entry.file.name, "version": entry.file.version}
+    runtime = {"device": entry.device, "engine": entry.engine, "precision": entry.precision}
+    logger.info("model loaded", extra={"fields": model | runtime | {"notes": entry.notes}})
+
+
+def _log_failure(file: ModelFile, error: Exception) -> None:
+    logger.error("model not loaded: %s", error, extra={"fields": {"model": file.name, "version": file.version}})
