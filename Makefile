@@ -40,7 +40,7 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev $(PEERS)/.installed
 	PYTHONPATH=loadtests $(BIN)/python -m benchmarks.serving --peers $(PEERS) $(ARGS)
 
-# convserve alone, through each way in and on each kind of input. Run `make bench` first.
+# convserve alone, through each way in and on each kind of input. `make bench` unpacks its data.
 bench-width: $(VENV)/.dev
 	PYTHONPATH=loadtests $(BIN)/python -m benchmarks.serving.interfaces $(ARGS)
 

@@ -3,45 +3,46 @@ import os
 import pytest
 
 from benchmarks.serving.charts import draw
+from benchmarks.serving.decoding import FORMATS, race_decoders
 from benchmarks.serving.markdown import comparisons, rewrite, tables
 from benchmarks.serving.measures import closed_loop, top_answers
-from benchmarks.serving.rows import PEERS, PLAIN, ROWS
+from benchmarks.serving.rows import DECODE, PLAIN_INSTALL
+from benchmarks.serving.runner import RowRunner
 from benchmarks.serving.servers import Entrant, running
-from convserve import Classifier
-from kit import plain
+from kit import plain, scene
 
 
-def record(row, values):
-    """Three rounds for each entrant of `row`, whose medians are `values[server, file]` or else 30."""
+def entrant(server, median, settings=(), source="file", top1=0.8):
+    """Three rounds, of which one is far out."""
+    figures = {"engine": "openvino", "errors": 0, "ready_s": 1, "idle_mb": 9, "loaded_mb": 9}
+    rounds = [figures | {"value": median * factor} for factor in (5, 1, 0.9)]
+    return {"server": server, "source": source, "settings": dict(settings), "rounds": rounds, "top1": top1}
 
-    def rounds(median):
-        return [{"value": median * factor, "ready_s": 1, "idle_mb": 9, "loaded_mb": 9} for factor in (5, 1, 0.9)]
 
-    entrants = [
-        {"server": server, "file": file, "settings": {}, "rounds": rounds(values.get((server, file), 30))}
-        for server, file in ROWS[row].entrants()
-    ]
-    return {"entrants": entrants}
+def ours(at_defaults, as_plain_install, **more):
+    return [entrant("convserve", at_defaults, **more), entrant("convserve", as_plain_install, PLAIN_INSTALL, **more)]
+
+
+def record(*entrants, **more):
+    return {"hardware": "a CPU", "versions": {"python": 3}, "entrants": entrants, **more}
 
 
 RESULTS = {
-    "resnet50": record(
-        "resnet50", {("convserve", "resnet50-fast"): 100, ("mosec", PLAIN): 40, ("triton", "resnet50-fast"): 80}
-    ),
-    "alone": record("alone", {("convserve", "resnet18-fast"): 10, ("fastapi", PLAIN): 25}),
+    "vit": record(*ours(100, 50), entrant("mosec", 40), entrant("triton", 80)),
+    "vit-optimised": record(*ours(300, 150, top1=0.796), entrant("mosec", 100, top1=0.76), entrant("triton", 90)),
+    "alone": record(*ours(10, 20), entrant("fastapi", 25), entrant("mosec", 30), entrant("triton", 0)),
+    "tiny": record(*ours(4000, 3000), *ours(2000, 1000, source="folder"), entrant("triton", 1000)),
 }
 
 
-def test_peers_run_the_plain_export_and_every_optimised_file():
-    for row in ROWS.values():
-        for file in {PLAIN, *row.files} - {row.network}:
-            assert {(peer, file) for peer in PEERS} <= set(row.entrants())
-
-
-def test_ratios_are_of_medians_against_the_best_peer_on_each_file():
-    throughput, latency = tables(RESULTS)["summary"].splitlines()[2:]
-    assert throughput == "| web: resnet50-fast | 100.0/s | 40.0/s (mosec) | **2.50x** | 80.0/s (triton) | **1.25x** |"
-    assert latency.startswith("| alone: resnet18-fast | 10.0 ms | 25.0 ms (fastapi) | **0.40x** |")
+def test_ratios_are_of_medians_against_the_best_peer_that_answered():
+    assert [line.strip("| ").split(" | ")[1:] for line in tables(RESULTS)["summary"].splitlines()[2:]] == [
+        ["100.0/s", "80.0/s (triton, openvino)", "**1.25x**", "50.0/s (0.62x)", "100.0%, 100.0%"],
+        ["300.0/s", "100.0/s (mosec, openvino)", "**3.00x**", "150.0/s (1.50x)", "99.5%, 95.0%"],
+        ["10.0 ms", "25.0 ms (fastapi, openvino)", "**0.40x** the latency", "20.0 ms (0.80x)"],
+        ["4,000/s", "1,000/s (triton, openvino)", "**4.00x**", "3,000/s (3.00x)", "100.0%, 100.0%"],
+        ["2,000/s", "1,000/s (triton, openvino)", "**2.00x**", "1,000/s (1.00x)", "100.0%, 100.0%"],
+    ]
 
 
 def test_the_page_keeps_its_own_words(tmp_path):
@@ -49,13 +50,36 @@ def test_the_page_keeps_its_own_words(tmp_path):
     rewrite(tmp_path / "page.md", {"summary": "new"})
     assert (tmp_path / "page.md").read_text() == "Before\n<!-- summary -->\nnew\n<!-- /summary -->\nAfter\n"
     draw(comparisons(RESULTS), tmp_path / "chart.svg")
-    assert "3.00x" in (tmp_path / "chart.svg").read_text()  # 10 ms against 30 on the same file
+    assert "2.50x" in (tmp_path / "chart.svg").read_text()  # 10 ms against 25
+
+
+def test_a_sweep_tunes_each_engine_that_contends_and_is_reused(tmp_path, monkeypatch):
+    tried = []
+
+    def try_out(self, peer, settings):
+        tried.append((peer, settings["ENGINE"]))
+        if settings["ENGINE"] == "openvino":
+            return 100 + settings.get("BATCH", 0)
+        return {"mosec": 50, "triton": 200 if settings.get("BATCH") == 4 else 90}[peer]
+
+    monkeypatch.setattr(RowRunner, "try_out", try_out)
+    for _ in range(2):
+        winners = RowRunner("resnet18", None, None, print).tune(tmp_path / "sweeps.json")
+        assert [(each["ENGINE"], each["BATCH"]) for each in winners.values()] == [("openvino", 8), ("onnxruntime", 4)]
+        assert (len(tried), tried.count(("mosec", "onnxruntime"))) == (10, 1)
+
+
+def test_both_decoders_are_given_the_same_work():
+    formats = race_decoders(scene(640, 480))
+    assert max(each["grey_levels_apart"] for each in formats) < 1
+    rows = tables({DECODE: record(formats=formats)})[DECODE].splitlines()[2:]
+    assert [row.split(", ")[:2] for row in rows] == [[f"| {name}", "640x480"] for name in FORMATS]
 
 
 @pytest.mark.real_data  # it needs wrk
 def test_wrk_counts_only_good_answers_and_the_server_is_stopped(colours, tmp_path):
-    entrant = Entrant("convserve", colours, False, Classifier(colours).card.resize, {})
-    with running(entrant, tmp_path, plain("red")) as server:
+    with running(Entrant("convserve", colours, PLAIN_INSTALL), tmp_path, plain("red")) as server:
+        assert server.engine() == "onnxruntime fp32"
         assert top_answers(server, [plain("blue"), plain("red")], 2) == [2, 0]
         assert server.memory_mb() > 10
         half_bad = closed_loop(server, [plain("red"), b"no image"], connections=2, seconds=1)

@@ -6,6 +6,7 @@ import platform
 import re
 import shutil
 import subprocess
+import time
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
@@ -13,47 +14,68 @@ from typing import Annotated
 import typer
 
 from benchmarks.serving.charts import draw
+from benchmarks.serving.decoding import race_decoders, widest_photo
 from benchmarks.serving.markdown import comparisons, rewrite, tables
 from benchmarks.serving.model_files import ModelFiles
-from benchmarks.serving.rows import ROWS
+from benchmarks.serving.rows import DECODE, ROWS
 from benchmarks.serving.runner import RowRunner
-from convserve.cpus import cpu_budget
+from convserve.cpus import cpu_budget, has_bf16
+from convserve.terminal import note
 
 ROOT = Path(__file__).parents[3]
 WORK = ROOT / ".work"
 DATA_SETS = ("imagenet-full", "imagenet-val", "photos", "cifar10")
+PARTS = (*ROWS, DECODE)
 
 
 def main(
     peers: Annotated[Path, typer.Option(help="The peers' virtual environment.")],
-    rows: Annotated[list[str] | None, typer.Argument(help=f"Any of: {', '.join(ROWS)}. Default: all.")] = None,
+    rows: Annotated[list[str] | None, typer.Argument(help=f"Any of: {', '.join(PARTS)}. Default: all.")] = None,
     data: Annotated[Path, typer.Option(help=f"The folder that holds {', '.join(DATA_SETS)}.")] = WORK / "data",
     rounds: Annotated[int, typer.Option(min=3, help="Turns for each server.")] = 3,
-    seconds: Annotated[int, typer.Option(min=1, max=600, help="Length of a turn, or of a trial in the slo row.")] = 6,
+    seconds: Annotated[int, typer.Option(min=1, max=600, help="Length of a turn.")] = 5,
+    build_only: Annotated[bool, typer.Option(help="Make the model files, and stop.")] = False,
     sweep_only: Annotated[bool, typer.Option(help="Tune the peers, and stop.")] = False,
     tables_only: Annotated[bool, typer.Option(help="Rewrite the tables and the chart from stored results.")] = False,
 ) -> None:
-    """Race convserve against its peers, store the raw results, and rewrite the tables in docs/performance.md."""
-    if unknown := set(rows or ()) - set(ROWS):
-        raise typer.BadParameter(f"there is no row {', '.join(unknown)}; the rows are {', '.join(ROWS)}")
-    hardware = _hardware()
+    """Race convserve against its peers, store the raw results, and rewrite the tables in the docs."""
+    if unknown := set(rows or ()) - set(PARTS):
+        raise typer.BadParameter(f"there is no row {', '.join(unknown)}; the rows are {', '.join(PARTS)}")
+    chosen, hardware, started = rows or PARTS, _hardware(), time.monotonic()
     results = Path(__file__).parent / "results" / re.sub(r"\W+", "-", hardware.lower())
-    results.mkdir(parents=True, exist_ok=True)
+
+    def say(text: str) -> None:
+        note(f"[{datetime.timedelta(seconds=round(time.monotonic() - started))}] {text}")
+
+    def store(name: str, **found: object) -> None:
+        record = {"hardware": hardware, "date": str(datetime.date.today()), **_versions(), **found}
+        (results / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
+
     if not tables_only:
         _check_machine(data)
         models = ModelFiles(WORK / "bench", data.resolve())
-        for name in rows or ROWS:
-            runner = RowRunner(name, data.resolve(), models, peers)
+        runners = [RowRunner(name, models, peers, say) for name in chosen if name in ROWS]
+        for runner in runners:
+            say(f"{runner.name}: model files")
+            runner.build()
+        if build_only:
+            return
+        results.mkdir(parents=True, exist_ok=True)
+        for number, runner in enumerate(runners, 1):
+            say(f"Row {number} of {len(runners)}: {runner.row.title}")
             winners = runner.tune(results / "sweeps.json")
             if not sweep_only:
-                conditions = {"hardware": hardware, "date": str(datetime.date.today()), "seconds": seconds}
-                record = conditions | {"versions": _versions(), "entrants": runner.race(winners, rounds, seconds)}
-                (results / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
-    if stored := {name: json.loads(path.read_text()) for name in ROWS if (path := results / f"{name}.json").exists()}:
-        text = tables(stored)
-        rewrite(ROOT / "docs" / "performance.md", text)
+                store(runner.name, seconds=seconds, entrants=runner.race(winners, rounds, seconds))
+        if DECODE in chosen and not sweep_only:
+            say("Decoding")
+            store(DECODE, formats=race_decoders(widest_photo(data)))
+        say("Done")
+    if stored := {name: json.loads(path.read_text()) for name in PARTS if (path := results / f"{name}.json").exists()}:
+        texts = tables(stored)
+        print(*texts.values(), sep="\n\n")
         draw(comparisons(stored), ROOT / "docs" / "performance.svg")
-        print(*text.values(), sep="\n\n")
+        rewrite(ROOT / "docs" / "performance.md", texts)
+        rewrite(ROOT / "README.md", {"summary": texts["summary"]})
 
 
 def _check_machine(data: Path) -> None:
@@ -70,13 +92,15 @@ def _hardware() -> str:
     about = Path("/proc/cpuinfo").read_text()
     name = re.search(r"model name\s*: (.*)", about)
     best = [flag for flag in ("amx_int8", "avx512_vnni", "avx_vnni", "avx2", "asimddp") if flag in about.split()][:1]
-    return ", ".join([name[1] if name else platform.machine(), *best, f"{cpu_budget()} cores"])
+    return ", ".join(
+        [name[1] if name else platform.machine(), *best, *(["bf16"] if has_bf16() else []), f"{cpu_budget()} cores"]
+    )
 
 
 def _versions() -> dict[str, object]:
     peers = (Path(__file__).parent / "peers" / "requirements.txt").read_text().split()
-    ours = {name: version(name) for name in ("convserve", "onnxruntime")}
-    return {"python": platform.python_version(), **ours, "peers": peers}
+    ours = {name: version(name) for name in ("convserve", "onnxruntime", "openvino")}
+    return {"versions": {"python": platform.python_version(), **ours}, "peers": peers}
 
 
 typer.run(main)

@@ -1,12 +1,10 @@
 """What `make bench-width` runs: convserve alone, by each way in, on each kind of input."""
 
-import io
 import itertools
 import statistics
 import subprocess
 import sys
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated
@@ -15,22 +13,19 @@ import numpy as np
 import orjson
 import pillow_heif
 import typer
-from PIL import Image
 
+from benchmarks.serving.decoding import FORMATS, saved, widest_photo
+from benchmarks.serving.markdown import rewrite, table
 from benchmarks.serving.measures import Request, closed_loop_of
 from benchmarks.serving.model_files import ModelFiles
-from benchmarks.serving.servers import Entrant, running
+from benchmarks.serving.servers import Entrant, fetch, running
 from convserve.datasets import image_files
 from convserve.imaging.decode import read_image
-from convserve.runtime.classifier import Classifier
 from convserve_loadtests.protocols import BINARY, Protocol, encode
 
-WORK = Path(__file__).parents[3] / ".work"
-FORMATS = {
-    "JPEG": {"format": "JPEG", "quality": 90},
-    "progressive JPEG": {"format": "JPEG", "quality": 90, "progressive": True},
-    "PNG": {"format": "PNG", "compress_level": 1},
-    "WebP": {"format": "WEBP", "method": 0},
+ROOT = Path(__file__).parents[3]
+WORK = ROOT / ".work"
+ALL_FORMATS = FORMATS | {
     "AVIF": {"format": "AVIF", "speed": 10},
     "HEIC": {"format": "HEIF", "quality": 50, "enc_params": {"preset": "ultrafast"}},
 }
@@ -38,21 +33,23 @@ PROTOCOLS: tuple[Protocol, ...] = ("raw", "multipart", "json", "v2")
 
 
 def main(data: Annotated[Path, typer.Option(help="As for the race.")] = WORK / "data") -> None:
-    """Print a table of timings."""
-    models = ModelFiles(WORK / "bench", data)
-    for rows in (_formats, _protocols, _commands):
-        for name, figure in rows(models, data):
-            print(f"| {name} | {figure} |", flush=True)
+    """Time each, and rewrite their table in docs/performance.md."""
+    models, rows = ModelFiles(WORK / "bench", data), []
+    for timings in (_formats, _protocols, _commands):
+        for row in timings(models, data):
+            print(*row, sep=": ", flush=True)
+            rows.append(row)
+    rewrite(ROOT / "docs" / "performance.md", {"interfaces": table(("What", "Time or rate"), rows)})
 
 
 def _formats(models: ModelFiles, data: Path) -> Iterator[tuple[str, str]]:
     pillow_heif.register_heif_opener()
     web = [file.read_bytes() for file in image_files(data / "imagenet-full")]
-    photo = max((read_image(file.read_bytes()) for file in image_files(data / "photos")), key=lambda each: each.width)
-    with running(_entrant(models, "resnet18-int8"), Path(), web[0]) as server:
-        for name, options in FORMATS.items():
-            files = [_saved(photo.reduce(factor), options) for factor in (8, 1)]
-            small, large = (_median_s(_post, server.url, encode("raw", file)) for file in files)
+    photo = widest_photo(data)
+    with running(Entrant("convserve", models.ours("resnet18", optimised=True), {}), Path(), web[0]) as server:
+        for name, options in ALL_FORMATS.items():
+            files = [saved(photo.reduce(factor), options) for factor in (8, 1)]
+            small, large = (_median_s(fetch, server.url, *encode("raw", file)) for file in files)
             yield (
                 f"{name}, {photo.width}x{photo.height} and an eighth of that",
                 f"{1000 * large:.0f} and {1000 * small:.1f} ms",
@@ -61,7 +58,7 @@ def _formats(models: ModelFiles, data: Path) -> Iterator[tuple[str, str]]:
             orjson.loads(encode("json", file)[0])["image"] for file in itertools.islice(itertools.cycle(web), 256)
         ]
         for count in (1, 256):
-            seconds = _median_s(_post, f"{server.url}/batch", (orjson.dumps({"images": images[:count]}), {}))
+            seconds = _median_s(fetch, f"{server.url}/batch", orjson.dumps({"images": images[:count]}))
             yield f"/predict/batch, {count} web JPEGs in base64", f"{1000 * seconds:.1f} ms"
 
 
@@ -73,7 +70,7 @@ def _protocols(models: ModelFiles, data: Path) -> Iterator[tuple[str, str]]:
     }
     requests["v2, binary pixels both ways"] = infer, [_as_pixels(file) for file in files]
     rates: dict[str, list[float]] = {way: [] for way in requests}
-    with running(_entrant(models, "tiny"), Path(), files[0]) as server:
+    with running(Entrant("convserve", models.ours("tiny"), {}), Path(), files[0]) as server:
         for way in [*requests] * 3:
             path, bodies = requests[way]
             rates[way].append(closed_loop_of(server.url.replace("/predict", path), bodies, 64, 2).good_per_s)
@@ -84,23 +81,16 @@ def _protocols(models: ModelFiles, data: Path) -> Iterator[tuple[str, str]]:
 
 def _commands(models: ModelFiles, data: Path) -> Iterator[tuple[str, str]]:
     yield "`--help`", f"{_median_s(_convserve, '--help'):.2f} s"
-    for model, folder in (("tiny", "cifar10/test"), ("resnet18-int8", "imagenet-val")):
+    for model, folder in (
+        (models.ours("tiny"), "cifar10/test"),
+        (models.ours("resnet18", optimised=True), "imagenet-val"),
+    ):
         files = list(image_files(data / folder))
-        start_up = _median_s(_convserve, "predict", models.ours(model), files[0])
+        start_up = _median_s(_convserve, "predict", model, files[0])
         for command in ("predict", "eval"):
-            seconds = _median_s(_convserve, command, models.ours(model), data / folder, "--json")
+            seconds = _median_s(_convserve, command, model, data / folder, "--json")
             rate = len(files) / (seconds - start_up)
-            yield f"`{command}`, {model}, {len(files):,} files", f"{seconds:.2f} s; {rate:,.0f}/s after start-up"
-
-
-def _entrant(models: ModelFiles, name: str) -> Entrant:
-    return Entrant("convserve", models.ours(name), False, Classifier(models.ours(name), "cpu").card.resize, {})
-
-
-def _saved(image: Image.Image, options: object) -> bytes:
-    file = io.BytesIO()
-    image.save(file, **options)  # type: ignore[arg-type]
-    return file.getvalue()
+            yield f"`{command}`, {model.stem}, {len(files):,} files", f"{seconds:.2f} s; {rate:,.0f}/s after start-up"
 
 
 def _as_pixels(file: bytes) -> Request:
@@ -111,15 +101,11 @@ def _as_pixels(file: bytes) -> Request:
     return header + pixels.tobytes(), {"Content-Type": BINARY, "Inference-Header-Content-Length": str(len(header))}
 
 
-def _post(url: str, request: Request) -> None:
-    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(urllib.request.Request(url, *request)).close()
-
-
 def _convserve(*arguments: object) -> None:
     subprocess.run([sys.executable, "-m", "convserve", *map(str, arguments)], check=True, capture_output=True)
 
 
-def _median_s(call: Callable[..., None], *arguments: object) -> float:
+def _median_s(call: Callable[..., object], *arguments: object) -> float:
     times = []
     for _ in range(3):
         started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""From raw results to the tables of docs/performance.md."""
+"""From raw results to the tables of README.md and docs/performance.md."""
 
 import re
 import statistics
@@ -7,73 +7,86 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.serving.rows import PEERS, PLAIN, ROWS
+from benchmarks.serving.rows import DECODE, PLAIN_INSTALL, ROWS, Row, spelled
 
-Results = dict[str, Any]  # row name -> what the race stored for it
-UNITS = {"throughput": "/s", "slo": "/s", "latency": " ms"}
+Results = dict[str, Any]  # a row's name, or DECODE -> what the race stored for it
 
 
 @dataclass
 class Standing:
     """One entrant's rounds."""
 
+    row: Row
     raw: dict[str, Any]
+    reference_top1: float | None  # the network's, in float32 on onnxruntime
 
-    def values(self, key: str = "value") -> list[float]:
-        return [figures.get(key, 0) for figures in self.raw["rounds"]]
+    def values(self, key: str = "value") -> list[Any]:
+        return [figures[key] for figures in self.raw["rounds"]]
 
     def median(self, key: str = "value") -> float:
-        return statistics.median(self.values(key))
+        return float(statistics.median(self.values(key)))
+
+    @property
+    def title(self) -> str:
+        return self.row.title + (f", from a {self.raw['source']}" if len(self.row.sources) > 1 else "")
+
+    @property
+    def speed(self) -> float:
+        return self.row.speed(self.median())
+
+    @property
+    def figure(self) -> str:
+        return _number(self.median()) + (" ms" if self.row.measure == "latency" else "/s")
+
+    @property
+    def engine(self) -> str:
+        """convserve chooses at each start, so the rounds may differ."""
+        return " or ".join(sorted(set(self.values("engine"))))
+
+    @property
+    def kept(self) -> str:
+        return f"{self.raw['top1'] / self.reference_top1:.1%}" if self.reference_top1 and "top1" in self.raw else ""
 
 
 @dataclass
 class Comparison:
-    """convserve on one file, against the best peer on the plain export and the best on that same file."""
+    """convserve at its defaults and as the plain install, and the best peer on either engine."""
 
-    row: str
-    ours: Standing
-    plain: Standing
-    same: Standing | None  # None where convserve's file is not optimised: `plain` then has the same weights
-
-    @property
-    def lower_is_better(self) -> bool:
-        return ROWS[self.row].measure == "latency"
-
-    @property
-    def title(self) -> str:
-        return f"{ROWS[self.row].title}: {self.ours.raw['file']}"
-
-    def ratio(self, peer: Standing) -> float:
-        return self.ours.median() / peer.median() if peer.median() else float("inf")
+    defaults: Standing
+    plain_install: Standing
+    peer: Standing
 
 
 def comparisons(results: Results) -> list[Comparison]:
     found = []
-    for name, record in results.items():
-        standings = [Standing(raw) for raw in record["entrants"]]
-        best = min if ROWS[name].measure == "latency" else max
-        peers = [standing for standing in standings if standing.raw["server"] in PEERS]
-        best_on = {
-            file: best((peer for peer in peers if peer.raw["file"] == file), key=Standing.median)
-            for file in {peer.raw["file"] for peer in peers}
-        }
-        ours = [standing for standing in standings if standing.raw["server"] not in PEERS]
-        found += [Comparison(name, mine, best_on[PLAIN], best_on.get(mine.raw["file"])) for mine in ours]
+    for standings in _standings(results):
+        best = max((each for each in standings if each.raw["server"] != "convserve"), key=lambda each: each.speed)
+        for source in best.row.sources:
+            ours = [each for each in standings if each.raw["server"] == "convserve" and each.raw["source"] == source]
+            defaults, plain_install = sorted(ours, key=lambda each: each.raw["settings"] == PLAIN_INSTALL)
+            found.append(Comparison(defaults, plain_install, best))
     return found
 
 
 def tables(results: Results) -> dict[str, str]:
-    """Markdown, by the name of its place in the page."""
-    summary = ("Workload: model", "convserve", "Best peer, plain export", "Ratio", "Best peer, our file", "Ratio")
+    """Markdown, by the name of its place in a page."""
+    summary = ("Workload", "convserve", "Best peer", "Ratio", "Plain install", "Top-1 kept: ours, peer's")
     details = (
-        *("Workload", "Server", "File", "Median", "Spread", "Errors", "Top-1"),
+        *("Workload", "Server", "Engine", "Median", "Spread", "Errors", "Top-1", "Kept"),
         *("Idle MB", "Loaded MB", "Ready s", "Settings"),
     )
-    entrants = [(name, Standing(raw)) for name, record in results.items() for raw in record["entrants"]]
+    decoding = ("File", "Usual Pillow", "convserve", "Ratio", "Mean difference, grey levels")
+    conditions = {f"- {each['hardware']}, with {spelled(each['versions'])}." for each in results.values()}
     return {
-        "summary": _markdown(summary, map(_summary_row, comparisons(results))),
-        "details": _markdown(details, (_detail_row(name, standing) for name, standing in entrants)),
+        "summary": table(summary, map(_summary_row, comparisons(results))),
+        "details": table(details, (_detail_row(each) for standings in _standings(results) for each in standings)),
+        DECODE: table(decoding, map(_decoding_row, results[DECODE]["formats"] if DECODE in results else ())),
+        "conditions": "\n".join(sorted(conditions)),
     }
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))
 
 
 def rewrite(page: Path, texts: dict[str, str]) -> None:
@@ -85,37 +98,54 @@ def rewrite(page: Path, texts: dict[str, str]) -> None:
     page.write_text(content)
 
 
+def _standings(results: Results) -> list[list[Standing]]:
+    found = []
+    for name, row in ROWS.items():
+        if name in results:
+            plain = results[row.network]["entrants"] if row.network in results else ()
+            reference = next((raw["top1"] for raw in plain if raw["settings"] == PLAIN_INSTALL), None)
+            found.append([Standing(row, raw, reference) for raw in results[name]["entrants"]])
+    return found
+
+
 def _summary_row(comparison: Comparison) -> list[str]:
-    unit = UNITS[ROWS[comparison.row].measure]
-    cells = [comparison.title, _number(comparison.ours.median()) + unit]
-    for peer in (comparison.plain, comparison.same):
-        if peer is None:
-            cells += ["", ""]
-        else:
-            cells += [f"{_number(peer.median())}{unit} ({peer.raw['server']})", f"**{comparison.ratio(peer):.2f}x**"]
-    return cells
-
-
-def _detail_row(name: str, standing: Standing) -> list[str]:
-    row, raw, values = ROWS[name], standing.raw, standing.values()
+    ours, plain_install, peer = comparison.defaults, comparison.plain_install, comparison.peer
     return [
-        row.title,
+        ours.title,
+        ours.figure,
+        f"{peer.figure} ({peer.raw['server']}, {peer.engine})",
+        f"**{ours.median() / peer.median():.2f}x**" + (" the latency" if ours.row.measure == "latency" else ""),
+        f"{plain_install.figure} ({plain_install.median() / peer.median():.2f}x)",
+        f"{ours.kept}, {peer.kept}" if ours.kept else "",
+    ]
+
+
+def _detail_row(standing: Standing) -> list[str]:
+    raw, values = standing.raw, standing.values()
+    return [
+        standing.title,
         raw["server"],
-        f"{row.network}, plain" if raw["file"] == PLAIN else raw["file"],
-        _number(standing.median()) + UNITS[row.measure],
+        standing.engine,
+        standing.figure,
         f"{_number(min(values))} to {_number(max(values))}",
-        "" if row.measure == "slo" else f"{sum(standing.values('errors')):.0f}",
+        f"{sum(standing.values('errors')):.0f}",
         f"{raw['top1']:.1%}" if "top1" in raw else "",
+        standing.kept,
         f"{standing.median('idle_mb'):.0f}",
         f"{standing.median('loaded_mb'):.0f}",
         f"{standing.median('ready_s'):.1f}",
-        " ".join(f"{key.lower()}={value}" for key, value in raw["settings"].items()) or "defaults",
+        spelled({name: value for name, value in raw["settings"].items() if name != "ENGINE"}) or "defaults",
+    ]
+
+
+def _decoding_row(raw: dict[str, Any]) -> list[str]:
+    return [
+        "{format}, {size[0]}x{size[1]}, {file_mb:.1f} MB".format(**raw),
+        *(f"{raw[name]:.0f} ms" for name in ("pillow_ms", "convserve_ms")),
+        f"**{raw['pillow_ms'] / raw['convserve_ms']:.1f}x**",
+        f"{raw['grey_levels_apart']:.2f}",
     ]
 
 
 def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 1000 else f"{value:.1f}"
-
-
-def _markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *rows))

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from benchmarks.serving.rows import SLO
 from benchmarks.serving.servers import Running
 from convserve_loadtests.protocols import encode, top_answer
 
 SCRIPT = Path(__file__).with_name("post.lua")
-SLO_TRIALS = 5
 
 Request = tuple[bytes, dict[str, str]]  # body and headers
 
@@ -45,18 +42,6 @@ def closed_loop_of(url: str, bodies: Sequence[Request], connections: int, second
     result = json.loads(output.splitlines()[-1])
     good = result["answers"] - result["bad_statuses"]
     return ClosedLoop(good / result["seconds"], result["median_ms"], result["bad_statuses"] + result["socket_errors"])
-
-
-def highest_rate(server: Running, images: Path, first_guess: float, seconds: int, seed: int) -> float:
-    """The highest Poisson rate that `convserve load` finds within the latency bound, or 0."""
-    search = ["--slo", SLO, "--rate", str(first_guess), "--trials", str(SLO_TRIALS), "--duration", str(seconds)]
-    command = ["load", server.url, "--images", str(images), "--protocol", server.protocol, "--json", *search]
-    command += ["--seed", str(seed)]
-    # It exits with 3 when no rate passes, which is a result here.
-    done = subprocess.run([sys.executable, "-m", "convserve", *command], capture_output=True, check=False)
-    if not done.stdout:
-        raise RuntimeError(done.stderr.decode())
-    return float(json.loads(done.stdout)["slo"]["rate"] or 0)
 
 
 def top_answers(server: Running, images: Sequence[bytes], connections: int) -> list[int | None]:

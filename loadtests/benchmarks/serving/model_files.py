@@ -1,78 +1,120 @@
 """The model files of the race, each made once, by the commands that a user would run."""
 
+import os
+import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import torch
 from torch import nn
 
+from benchmarks.serving.rows import SCORING, WEB, Settings
+from convserve.model.card import ModelCard
+from convserve.model.file import read_card, read_model
 from convserve_export.from_torch.exporter import export
 from convserve_export.from_torch.timm import create_pretrained
 from convserve_training.checkpoint import Checkpoint
 from convserve_training.config import TrainOptions
 from convserve_training.run import train
 
-TIMM_NAMES = {
-    "resnet18": "timm/resnet18.a1_in1k",
-    "resnet50": "timm/resnet50.a1_in1k",
-    "mobilenetv3": "timm/mobilenetv3_large_100.ra_in1k",
-}
-# name -> (network, first stage of a cascade: a resolution, another network, or none)
-OPTIMISED: dict[str, tuple[str, str | None]] = {
-    "resnet18-int8": ("resnet18", None),
-    "resnet18-fast": ("resnet18", "176"),
-    "resnet50-fast": ("resnet50", "mobilenetv3"),
+QUANTISE = Path(__file__).parent / "peers" / "quantise.py"
+
+
+class Network(NamedTuple):
+    timm_name: str = ""  # the tiny network has none, and is trained here
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    nncf_mode: Literal["default", "transformer"] = "default"
+
+
+NETWORKS = {
+    "resnet18": Network("timm/resnet18.a1_in1k"),
+    # NNCF's default mode leaves this one with a top-1 below 1%, and is no faster.
+    "vit": Network("timm/vit_small_patch16_224.augreg_in21k_ft_in1k", (0.5,) * 3, (0.5,) * 3, "transformer"),
+    "mobilenetv3": Network("timm/mobilenetv3_large_100.ra_in1k"),
+    "efficientnet": Network("timm/efficientnet_b0.ra_in1k"),
+    "tiny": Network(),
 }
 
 
+@dataclass
 class ModelFiles:
-    def __init__(self, folder: Path, data: Path) -> None:
-        self._folder, self._data = folder, data
-        folder.mkdir(parents=True, exist_ok=True)
+    folder: Path
+    data: Path
 
-    def ours(self, name: str) -> Path:
-        path = self._folder / f"{name}.onnx"
+    def ours(self, network: str, optimised: bool = False) -> Path:
+        path = self.folder / f"{network}{'-optimised' if optimised else ''}.onnx"
         if path.exists():
             return path
-        if name in OPTIMISED:
-            network, first = OPTIMISED[name]
-            cascade = ["--cascade", self.ours(first) if first in TIMM_NAMES else first] if first else []
-            images = ["--calibrate", self._data / "imagenet-full", "--data", self._data / "imagenet-val"]
-            _convserve("optimize", self.ours(network), *images, *cascade, "--out", path)
-        elif name in TIMM_NAMES:
-            _convserve("export", TIMM_NAMES[name], "--out", path)
+        if optimised:
+            images = ["--calibrate", self.data / WEB, "--data", self.data / SCORING]
+            _convserve("optimize", self.ours(network), *images, "--out", path)
+        elif timm_name := NETWORKS[network].timm_name:
+            _convserve("export", timm_name, "--out", path)
         else:
-            self._train_tiny(path)
+            self._train_tiny(network)
         return path
+
+    def in_folder(self, model: Path) -> Path:
+        """A folder that holds `model` and nothing else."""
+        folder = self.folder / f"{model.stem}-folder"
+        folder.mkdir(exist_ok=True)
+        shutil.copy(model, folder)
+        return folder
 
     def plain(self, network: str) -> Path:
         """The same weights as torch.onnx.export leaves them: normalised float32 in, logits out."""
-        path = self._folder / f"{network}.plain.onnx"
+        path = self.folder / f"{network}.plain.onnx"
         if not path.exists():
-            if network in TIMM_NAMES:
-                _export_plain(create_pretrained(TIMM_NAMES[network]), 224, path)
+            if timm_name := NETWORKS[network].timm_name:
+                self._export_plain(create_pretrained(timm_name), network)
             else:
-                self._train_tiny(self._folder / f"{network}.onnx")
+                self._train_tiny(network)
         return path
 
-    def _train_tiny(self, path: Path) -> None:
+    def int8(self, network: str, engine: str, peers_venv: Path) -> Path:
+        """The plain export after NNCF, in the engine's own format, calibrated on the same images as ours."""
+        path = self.folder / f"{network}.nncf.{'xml' if engine == 'openvino' else 'onnx'}"
+        if not path.exists():
+            settings = self.preprocessing(network) | {"MODEL": str(self.plain(network))}
+            subprocess.run(
+                [peers_venv / "bin" / "python", "-B", QUANTISE, self.data / WEB, path, NETWORKS[network].nncf_mode],
+                env=os.environ | {name: str(value) for name, value in settings.items()},
+                check=True,
+            )
+        return path
+
+    def card(self, network: str) -> ModelCard:
+        card = read_card(read_model(self.ours(network)))
+        assert card
+        return card
+
+    def preprocessing(self, network: str) -> Settings:
+        """What makes a peer prepare an image as our file does."""
+        rule, known = self.card(network).resize, NETWORKS[network]
+        mean, std = (",".join(map(str, values)) for values in (known.mean, known.std))
+        return {"SIZE": rule.height, "SHORT": int(rule.height / rule.crop_fraction), "MEAN": mean, "STD": std}
+
+    def _train_tiny(self, network: str) -> None:
         """Two convolutions, trained for two epochs so that top-1 can tell a wrong server from a right one."""
         layers = "conv 5x5x16, batchnorm, relu, pool, conv 5x5x16, batchnorm, relu, pool, dense"
-        mean, std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # as the peers normalise
+        options = TrainOptions(layers, epochs=2, mean=list(NETWORKS[network].mean), std=list(NETWORKS[network].std))
         with tempfile.TemporaryDirectory() as run:
-            train(self._data / "cifar10", Path(run), TrainOptions(layers, epochs=2, mean=mean, std=std), device="cpu")
+            train(self.data / "cifar10", Path(run), options, device="cpu")
             source = Checkpoint.load(Path(run)).source()
-        export(source, path)
-        _export_plain(source.network, 32, path.with_suffix(".plain.onnx"))
+        export(source, self.folder / f"{network}.onnx")
+        self._export_plain(source.network, network)
 
-
-def _export_plain(network: nn.Module, size: int, path: Path) -> None:
-    example, batch = torch.zeros(2, 3, size, size), {0: torch.export.Dim("N")}
-    torch.onnx.export(
-        network.eval(), (example,), path, input_names=["input"], dynamic_shapes=(batch,), external_data=False
-    )
+    def _export_plain(self, module: nn.Module, network: str) -> None:
+        size, path = self.card(network).resize.height, self.folder / f"{network}.plain.onnx"
+        example, batch = torch.zeros(2, 3, size, size), {0: torch.export.Dim("N")}
+        torch.onnx.export(
+            module.eval(), (example,), path, input_names=["input"], dynamic_shapes=(batch,), external_data=False
+        )
 
 
 def _convserve(*arguments: object) -> None:

@@ -1,51 +1,73 @@
 """What is raced."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-PEERS = ("fastapi", "mosec", "litserve", "triton")
-PLAIN = "plain"  # stands for the network's plain float32 export, where a model file's name is expected
-SLO = "p99=200ms"
+Settings = dict[str, int | str]  # of a peer, the variables that peers/common.py reads; of convserve, its options
+
+ENGINES = ("openvino", "onnxruntime")
+PLAIN_INSTALL: Settings = {"engine": "onnxruntime"}
+WEB, SCORING = "imagenet-full", "imagenet-val"
+DECODE = "decode"  # it is chosen like a row, but races no servers
 
 
 @dataclass(frozen=True)
 class Row:
     title: str
     network: str
-    files: tuple[str, ...]  # convserve's model files; any but the network's own name is an optimised one
-    images: str  # sent as load
-    scoring_images: str | None  # class folders for top-1; None where another row scores the same files
+    optimised: bool = False  # each side runs what its own optimiser makes of the network
+    images: str = WEB  # sent as load
+    scoring_images: str | None = SCORING  # class folders for top-1; None where another row scores the same files
     connections: int = 16
-    measure: Literal["throughput", "latency", "slo"] = "throughput"
-    tuned_as: str | None = None  # the row whose sweep winners this one uses
+    measure: Literal["throughput", "latency"] = "throughput"
+    peers: tuple[str, ...] = ("mosec", "triton")
+    sources: tuple[Literal["file", "folder"], ...] = ("file",)  # what `convserve serve` is given
 
-    def entrants(self) -> list[tuple[str, str]]:
-        """Server and model file. The peers run the plain export, and each optimised file too."""
-        peer_files = [PLAIN, *(file for file in self.files if file != self.network)]
-        return [("convserve", file) for file in self.files] + [(peer, file) for file in peer_files for peer in PEERS]
+    def speed(self, value: float) -> float:
+        """A measured value on a scale where more is better. Without a good answer, a value is 0 in either measure."""
+        return 1 / value if value and self.measure == "latency" else value
 
 
-WEB, SCORING = "imagenet-full", "imagenet-val"
+# A network's own name is the row of its plain export, which the top-1 of the other rows is compared with.
 ROWS = {
-    "web": Row("web", "resnet18", ("resnet18", "resnet18-int8", "resnet18-fast"), WEB, SCORING),
-    "photo": Row("photo", "resnet18", ("resnet18",), "photos", None, connections=8),
-    "tiny": Row("tiny", "tiny", ("tiny",), "cifar10/test", "cifar10/test", connections=64),
-    "alone": Row("alone", "resnet18", ("resnet18-fast",), WEB, None, connections=1, measure="latency"),
-    "resnet50": Row("web", "resnet50", ("resnet50-fast",), WEB, SCORING),
-    "mobilenetv3": Row("web", "mobilenetv3", ("mobilenetv3",), WEB, SCORING),
-    "slo": Row(f"web, {SLO}", "resnet18", ("resnet18",), WEB, None, measure="slo", tuned_as="web"),
+    "resnet18": Row("Web JPEGs, ResNet-18", "resnet18"),
+    "vit": Row("Web JPEGs, ViT-S", "vit"),
+    "mobilenetv3": Row("Web JPEGs, MobileNetV3", "mobilenetv3"),
+    "efficientnet": Row("Web JPEGs, EfficientNet-B0", "efficientnet"),
+    "resnet18-optimised": Row("Web JPEGs, optimised ResNet-18", "resnet18", optimised=True),
+    "vit-optimised": Row("Web JPEGs, optimised ViT-S", "vit", optimised=True),
+    "photo": Row("Camera photos, ResNet-18", "resnet18", images="photos", scoring_images=None, connections=8),
+    "alone": Row(
+        "One request at a time, optimised ResNet-18",
+        "resnet18",
+        optimised=True,
+        connections=1,
+        measure="latency",
+        peers=("fastapi", "mosec", "triton"),
+    ),
+    "tiny": Row(
+        "32x32 JPEGs, a tiny CNN",
+        "tiny",
+        images="cifar10/test",
+        scoring_images="cifar10/test",
+        connections=64,
+        sources=("file", "folder"),
+    ),
 }
 
 
-def sweep(row: Row, peer: str, cores: int) -> list[dict[str, int]]:
-    """The settings that a peer is tried with; peers/common.py reads them."""
-    narrow, wide = {"WORKERS": cores, "THREADS": 1}, {"WORKERS": 1, "THREADS": cores}
+def sweep(row: Row, cores: int) -> list[Settings]:
+    """What a peer is tried with on each engine, the likeliest winner first."""
+    narrow: Settings = {"WORKERS": cores, "THREADS": 1}
     if row.measure == "latency":
-        return [narrow, wide, wide | {"SPIN": 0}]
-    if peer == "fastapi":  # it cannot batch
-        return [narrow, wide, narrow | {"WORKERS": 2 * cores}]
-    if row.network != "tiny":
-        return [narrow, narrow | {"WORKERS": cores + 1}, narrow | {"BATCH": 4}, wide | {"BATCH": 4}]
-    batching = [narrow | {"BATCH": size, "WAIT_MS": wait} for size, wait in ((16, 1), (32, 3))]
-    fast_queue = [batching[0] | {"FAST_QUEUE": 1, "API_SERVERS": cores}] if peer == "litserve" else []
-    return [narrow, *batching, batching[1] | {"WORKERS": 1}, *fast_queue]
+        return [{"WORKERS": 1, "THREADS": cores}, {"WORKERS": 1, "THREADS": 1}]
+    if row.network == "tiny":
+        return [narrow | {"BATCH": size, "WAIT_MS": wait} for size, wait in ((16, 1), (32, 3), (8, 1))]
+    if row.images == "photos":  # decoding is most of the work, and batches do nothing for it
+        return [narrow, narrow | {"WORKERS": cores + 1}]
+    return [narrow, narrow | {"BATCH": 4}, narrow | {"BATCH": 8}]
+
+
+def spelled(values: Mapping[str, object]) -> str:
+    return " ".join(f"{name.lower()}={value}" for name, value in values.items())

@@ -1,7 +1,9 @@
 """Starting, watching and stopping one entrant, always on loopback."""
 
 import contextlib
+import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -9,26 +11,29 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urljoin
 
-from convserve.model.card import ResizeRule
+from benchmarks.serving.rows import Settings
 from convserve_loadtests.protocols import Protocol, encode
 
 START = Path(__file__).parent / "peers" / "start"
 ROUTES = {"mosec": "/inference", "triton": "/v2/models/peer/infer"}
 START_TIMEOUT_S = 90
+# In /proc/PID/smaps: a mapping's offset and path, its resident kB, and how many of those are the process's own copies.
+_MAPPED_FILE = re.compile(
+    r"^\S+ \S+ (\w+) \S+ \d+ +(/.*)\n(?:.*\n)*?Rss: +(\d+)(?:.*\n)*?Anonymous: +(\d+)", re.MULTILINE
+)
 
 
 @dataclass
 class Entrant:
     server: str
     model: Path
-    plain: bool  # the model is a plain export
-    rule: ResizeRule
-    settings: dict[str, int]  # a peer's; convserve runs at its defaults
-    device: str = "cpu"
+    settings: Settings
 
 
 @dataclass
@@ -39,20 +44,33 @@ class Running:
     ready_s: float = 0
 
     def ask(self, image: bytes) -> bytes:
-        body, headers = encode(self.protocol, image)
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(urllib.request.Request(self.url, body, headers), timeout=60) as response:
-            answer: bytes = response.read()
-            return answer
+        return fetch(self.url, *encode(self.protocol, image))
+
+    def engine(self) -> str:
+        """What convserve runs its one model on, and at which precision."""
+        (model,) = json.loads(fetch(urljoin(self.url, "/models")))["models"]
+        return f"{model['engine']} {model['precision']}"
 
     def memory_mb(self) -> float:
-        """Proportional set size of all its processes, so that a page which they share counts once."""
-        kilobytes = 0
+        """Resident in all its processes, where a page that they share counts once.
+
+        Plain PSS would charge convserve only half for the libraries that this process has loaded too.
+        """
+        kilobytes, files = 0, Counter[tuple[str, str]]()
         for pid in _members(self.group):
-            with contextlib.suppress(OSError):
-                lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-                kilobytes += sum(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
-        return kilobytes * 1024 / 1e6
+            rollup = _read(Path(f"/proc/{pid}/smaps_rollup"))
+            kilobytes += sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", rollup)))
+            for offset, path, resident, copied in _MAPPED_FILE.findall(_read(Path(f"/proc/{pid}/smaps"))):
+                if not path.startswith(("/dev/", "/memfd:")):  # shared memory, which is counted above
+                    files[path, offset] = max(files[path, offset], int(resident) - int(copied))
+        return (kilobytes + files.total()) * 1024 / 1e6
+
+
+def fetch(url: str, body: bytes | None = None, headers: dict[str, str] | None = None) -> bytes:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(urllib.request.Request(url, body, headers or {}), timeout=60) as response:
+        answer: bytes = response.read()
+        return answer
 
 
 @contextlib.contextmanager
@@ -62,13 +80,11 @@ def running(entrant: Entrant, peers_venv: Path, image: bytes) -> Iterator[Runnin
         port = probe.getsockname()[1]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("CONVSERVE_")}
     if entrant.server == "convserve":
-        command = [sys.executable, "-m", "convserve", "serve", str(entrant.model), "--port", str(port)]
-        command += ["--device", entrant.device]
+        command = [sys.executable, "-m", "convserve", "serve", str(entrant.model.resolve()), "--port", str(port)]
+        command += [f"--{name}={value}" for name, value in entrant.settings.items()]
     else:
         command = [str(START), entrant.server, str(peers_venv.resolve())]
-        size, fraction = entrant.rule.height, entrant.rule.crop_fraction
-        model = {"MODEL": entrant.model.resolve(), "PLAIN": int(entrant.plain), "SIZE": size}
-        settings = model | {"SHORT": int(size / fraction), "PORT": port, "DEVICE": entrant.device} | entrant.settings
+        settings = entrant.settings | {"MODEL": str(entrant.model.resolve()), "PORT": port}
         environment |= {name: str(value) for name, value in settings.items()}
 
     with tempfile.TemporaryDirectory() as scratch, (Path(scratch) / "log").open("w+") as log:

@@ -4,36 +4,24 @@ import common
 from mosec import Server, ValidationError, Worker
 
 
-class Decode(Worker):
-    def deserialize(self, data: bytes) -> bytes:
-        return data
+class Classify(Worker):
+    """One stage decodes and infers. With a stage for each, every image's floats would cross between processes."""
 
-    def forward(self, data: Any) -> Any:
+    def __init__(self) -> None:
+        super().__init__()
+        self.model = common.Model()
+
+    def deserialize(self, data: bytes) -> Any:
         try:
             return common.preprocess(data)
         except common.BadImage as e:
             raise ValidationError(str(e)) from None
 
-
-class Infer(Worker):
-    def __init__(self) -> None:
-        super().__init__()
-        self.model = common.Model()
-
     def forward(self, xs: Any) -> Any:
-        return self.model(xs)
-
-
-class DecodeAndInfer(Decode, Infer):  # without batching a second stage would only add IPC
-    def forward(self, data: Any) -> Any:
-        return self.model([super().forward(data)])[0]
+        return self.model(xs) if common.BATCH > 1 else self.model([xs])[0]
 
 
 if __name__ == "__main__":
     server = Server()
-    if common.BATCH > 1:
-        server.append_worker(Decode, num=common.WORKERS)
-        server.append_worker(Infer, num=common.WORKERS, max_batch_size=common.BATCH, max_wait_time=common.WAIT_MS)
-    else:
-        server.append_worker(DecodeAndInfer, num=common.WORKERS)
+    server.append_worker(Classify, num=common.WORKERS, max_batch_size=common.BATCH, max_wait_time=common.WAIT_MS)
     server.run()
