@@ -23,10 +23,10 @@ from convserve_service.telemetry.shared_counters import SharedCounters
 
 
 class Service:
-    """One of `workers` processes, which has `cores` to itself. `store` holds its models already."""
+    """For one of `workers` processes. `store` holds its models already, and they are warm."""
 
     def __init__(
-        self, settings: Settings, counters: SharedCounters, store: ModelStore, cores: int, workers: int = 1
+        self, settings: Settings, counters: SharedCounters, store: ModelStore, workers: int = 1
     ) -> None:
         self.settings, self.store, self.workers = settings, store, workers
         self.stopping = False
@@ -36,8 +36,7 @@ class Service:
 
             self.tracing = Tracing()
 
-        store.warm_up(cores)
-        self.lanes = max((model.classifier.threads for model in store.every()), default=cores)
+        self.lanes = max((model.classifier.threads for model in store.every()), default=store.cores or 1)
         lanes_slot = counters.new_gauge()
         counters.own[lanes_slot] = self.lanes
 
@@ -82,6 +81,7 @@ def single_process(paths: Sequence[Path], settings: Settings) -> tuple[Service, 
     store = ModelStore(settings, counters)
     watcher = ModelWatcher(paths, store, settings.poll_s)
     watcher.load_all()
-    service = Service(settings, counters, store, settings.cores or cpu_budget())
+    store.warm_up(settings.cores or cpu_budget())
+    service = Service(settings, counters, store)
     watcher.start()
     return service, watcher

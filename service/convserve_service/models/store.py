@@ -53,7 +53,7 @@ class ModelStore:
 
     def __init__(self, settings: Settings, counters: SharedCounters) -> None:
         self._settings, self._counters = settings, counters
-        self._cores: int | None = None  # this process's, once it is known
+        self.cores: int | None = None  # this process's, once it is known
         self._loaded: dict[int, ServedModel] = {}  # by block
         self._staged = self._live = _Table(Catalog(), {})
         self._switch = memoryview(mmap.mmap(-1, 8)).cast("q")
@@ -90,7 +90,7 @@ class ModelStore:
 
     def warm_up(self, cores: int) -> None:
         """Make the first request as fast as any, for these models and for all that follow."""
-        self._cores = cores
+        self.cores = cores
         for model in self._loaded.values():
             model.classifier = model.classifier.with_cores(cores)
             model.classifier.warm_up()
@@ -133,8 +133,8 @@ class ModelStore:
 
     def _open(self, file: ModelFile, block: int, device: Device, engine: Engine) -> Classifier:
         try:
-            classifier = Classifier(file.path, device, self._cores or self._settings.cores, engine)
-            if self._cores:
+            classifier = Classifier(file.path, device, self.cores or self._settings.cores, engine)
+            if self.cores:
                 classifier.warm_up()
         except ModuleNotFoundError:  # the command names the extra
             raise

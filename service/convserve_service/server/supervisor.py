@@ -102,9 +102,8 @@ class Supervisor:
             _ask(self._children, lambda _: order)
 
     def _start_serving(self, children: list[_Child]) -> list[int]:
-        _ask(children, lambda _: (ModelStore.stage, self._watcher.catalog))
-        _ask(children, lambda _: (ModelStore.drop_unlisted,))
-        lanes = _ask(children, lambda child: Serve(cores_of(child.number, self._count, self._cores), self._count))
+        catalog, count = self._watcher.catalog, self._count
+        lanes = _ask(children, lambda child: Serve(catalog, cores_of(child.number, count, self._cores), count))
         for child in children:
             child.ready = True
         return lanes

@@ -9,7 +9,7 @@ import threading
 from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn
 
-from convserve_service.models.store import ModelStore
+from convserve_service.models.store import Catalog, ModelStore
 from convserve_service.server.uvicorn_protocol import HttpServer
 from convserve_service.service import Service
 from convserve_service.settings import Settings
@@ -21,6 +21,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 class Serve(NamedTuple):
     """The order to start serving. The reply is the number of lanes."""
 
+    catalog: Catalog
     cores: int
     workers: int
 
@@ -39,7 +40,9 @@ class Worker:
         self._control, self._handed = control, handed
         if order := self._obey():
             try:
-                self._service = Service(self._settings, self._counters, self._store, *order)
+                self._store.warm_up(order.cores)
+                self._store.publish(order.catalog)
+                self._service = Service(self._settings, self._counters, self._store, order.workers)
                 self._server = HttpServer(self._service, self._on_ready)
                 self._server.run([])
             except Exception as error:
