@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from convserve_service.models.store import Entry
 from convserve_service.settings import SettingsError
 
-GIL_S = 0.0002
-MOST_GIL_SHARE = 0.25
+# How long a web-sized JPEG's request holds Python's GIL, whatever the model. docs/serving.md has the measurement.
+GIL_S = 0.00035
+# Of the time, if decoding took none. On two cores, this is about where one process catches up with two.
+MOST_GIL_SHARE = 0.5
 
 
 def process_count(entries: Sequence[Entry], cores: int, asked: int | None) -> int:
