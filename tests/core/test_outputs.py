@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -55,15 +56,18 @@ def test_a_place_that_cannot_be_written_is_found_before_the_work(colours):
     "line",
     [
         "eval {model} {data} --html",
-        "load http://127.0.0.1:9 --images {data} --html",
+        "load {url} --images {data} --html",
         "export {model} --out",
         "optimize {model} --data {data} --out",
     ],
 )
 def test_every_output_option_is_guarded(colours, tmp_path, line):
     (precious := tmp_path / "checkpoint.pt").write_bytes(b"a week of training")
-    words = line.format(model=colours, data=colour_folders(tmp_path / "data")).split()
-    assert "would be lost" in convserve(*words, precious, status=1).stderr
+    with socket.socket() as closed:  # ours, and never listening
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        words = line.format(model=colours, data=colour_folders(tmp_path / "data"), url=url).split()
+        assert "would be lost" in convserve(*words, precious, status=1).stderr
     assert precious.read_bytes() == b"a week of training"
 
 

@@ -46,7 +46,7 @@ class Accuracy(BaseModel):
 
 
 class VariantResult(BaseModel):
-    """One variant that `optimize` built, and how it did on the scoring images."""
+    """One variant that `optimize` built, and how it did on one engine on the scoring images."""
 
     name: str
     recipe: list[str] = Field(description="What was done to the original.")
@@ -74,6 +74,7 @@ class Optimization(BaseModel):
     calibration_images: int
     machine: str
     device: str = Field(default="cpu", description="Where the variants were timed and scored.")
+    engine: str = Field(default="onnxruntime", description="On which the chosen variant was fastest.")
     trials: list[VariantResult]
 
 

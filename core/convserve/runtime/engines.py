@@ -53,6 +53,16 @@ class Networks(NamedTuple):
         with ThreadPoolExecutor(streams * threads) as pool:
             return list(pool.map(lambda graph: OpenVinoSession(graph, streams, threads), self.graphs))
 
+    def checked_on_openvino(self, reference: Session, pixels: Pixels, streams: int) -> list[tuple[Session, Session]]:
+        """Each network on onnxruntime and on OpenVINO. `reference` is the whole model's. Raises if they disagree."""
+        with ThreadPoolExecutor(1) as meanwhile:
+            compiling = meanwhile.submit(self.on_openvino, streams)
+            references = [reference] if self.threshold is None else list(map(OnnxRuntimeSession, self.graphs))
+            expected = [each.run(pixels) for each in references]
+        for session, output in zip(compiling.result(), expected, strict=True):
+            check_agreement(session.run, pixels, output)
+        return list(zip(references, compiling.result(), strict=True))
+
     def joined(self, sessions: Sequence[Session]) -> Session:
         return sessions[0] if self.threshold is None else CascadeSession(sessions[0], self.threshold, sessions[1])
 
@@ -116,12 +126,7 @@ def _on_cpu(path: Path, card: ModelCard, reference: OnnxRuntimeSession, engine: 
         return replace(plain, notes=(advice,)) if has_bf16() else plain
     try:
         networks = Networks.of(path, card.is_cascade)
-        with ThreadPoolExecutor(1) as meanwhile:
-            compiling = meanwhile.submit(networks.on_openvino, streams=cores)
-            references = list(map(OnnxRuntimeSession, networks.graphs)) if card.is_cascade else [reference]
-            expected = [each.run(pixels) for each in references]
-        for session, output in zip(sessions := compiling.result(), expected, strict=True):
-            check_agreement(session.run, pixels, output)
+        pairs = networks.checked_on_openvino(reference, pixels, cores)
     except (DeviceError, ModelError) as error:
         if engine == "openvino":
             raise DeviceError(f"engine openvino was asked for, but {path} cannot run on it: {error}") from None
@@ -129,7 +134,7 @@ def _on_cpu(path: Path, card: ModelCard, reference: OnnxRuntimeSession, engine: 
     if engine == "auto":
         shares = [stage.share for stage in card.stages or ()] or [1.0]
         batch = pixels[: max(1, int(TIMING_S / 2 / cost_s))]  # only a quick model gains from a batch
-        times = [seconds_per_image(pair, batch) for pair in zip(references, sessions, strict=True)]
+        times = [seconds_per_image(pair, batch) for pair in pairs]
         before, after = (sum(share * pair[side] for share, pair in zip(shares, times, strict=True)) for side in (0, 1))
         if after > CLEARLY_FASTER * before:
             return plain
@@ -138,7 +143,7 @@ def _on_cpu(path: Path, card: ModelCard, reference: OnnxRuntimeSession, engine: 
         again = Networks.of(path, card.is_cascade)  # kept, a cascade's graphs would hold a copy of its weights
         return again.joined(again.on_openvino(threads=threads))
 
-    return Backend("cpu", "openvino", networks.joined(sessions), with_threads)
+    return Backend("cpu", "openvino", networks.joined([session for _, session in pairs]), with_threads)
 
 
 def _suitable_device(card: ModelCard, reference: OnnxRuntimeSession) -> tuple[Device, str | None]:

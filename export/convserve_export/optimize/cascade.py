@@ -1,20 +1,26 @@
 """Planning a cascade on calibration images: what its first stage sees, which stages to pair, and the threshold."""
 
+import contextlib
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from convserve.errors import ModelError
 from convserve.imaging.decode import Pixels
+from convserve.model.subgraphs import serialised
+from convserve.report import layer_report
 from convserve.runtime.cascade import margins
 from convserve.runtime.session import Probabilities
+from convserve.terminal import note
 from convserve_export.graph_edits import Floats, input_shape
 from convserve_export.optimize.cascade_graph import Size, join, seen_by
-from convserve_export.optimize.comparison import seconds_per_image
-from convserve_export.optimize.inference import predict
+from convserve_export.optimize.inference import BATCH, predict, predict_with, sessions_for, time_models
+from convserve_export.optimize.passes.tokens import at_resolution, patch_size
 from convserve_export.optimize.variants import Network, Variant, stage_of, variants_of
 
 # The part of the allowed loss that each cascade may spend on the calibration images. Two are enough: the more
@@ -24,11 +30,24 @@ _BUDGETS = {"cautious cascade": 1 / 3, "cascade": 1.0}
 _SECOND_OPINION = 0.25
 
 
+# The shares of the input's side at which a network is tried as its own first stage: 128, 160 and 176 pixels of 224.
+_SIDE_SHARES = (4 / 7, 5 / 7, 11 / 14)
+_SMALLEST_SIDE = 96  # a smaller input has too little detail to spare, and costs little anyway
+
+
 @dataclass
 class FirstStage:
     name: str
-    path: Path
     model: ir.Model
+
+
+class _View(NamedTuple):
+    """A first stage on one crop of the calibration images."""
+
+    first: FirstStage
+    crop: Size
+    seen: Pixels
+    guesses: Probabilities
 
 
 @dataclass
@@ -39,18 +58,51 @@ class _Measured:
     losses: NDArray[np.float64]
 
 
+def smaller(name: str, model: ir.Model, side: int) -> FirstStage:
+    """The network at a shorter side of `side` pixels, in whole patches. Raises ModelError if it cannot run so."""
+    *full, channels = input_shape(model)
+    height, width = (
+        size * side // min(full) // step * step for size, step in zip(full, patch_size(model), strict=True)
+    )
+    if not height * width:
+        raise ModelError("that is less than one patch")
+    small = at_resolution(model, (height, width))
+    layer_report(serialised(small))  # first, as a layer with no output can crash onnxruntime
+    predict(small, np.zeros((2, height, width, channels), np.uint8))
+    return FirstStage(f"{name} at {min(height, width)} px", small)
+
+
+def lower_resolutions(name: str, model: ir.Model) -> list[FirstStage]:
+    """The first stages to try when none is given."""
+    shorter, found = min(input_shape(model)[:2]), {}
+    for share in _SIDE_SHARES if shorter >= _SMALLEST_SIDE else ():
+        with contextlib.suppress(ModelError):  # the network is tied to one size
+            first = smaller(name, model, 16 * round(share * shorter / 16))
+            found[first.name] = first
+    return list(found.values())
+
+
 def cascades(
-    first: FirstStage, source: Path, network: Network, later: list[Variant], required: float, labelled: bool
+    firsts: list[FirstStage], source: Path, network: Network, later: list[Variant], required: float, labelled: bool
 ) -> list[Variant]:
-    """Cascades from `first` to one of `later`, the variants of `network`, planned to keep `required`."""
+    """Cascades from the best of `firsts` to one of `later`, the variants of `network`, planned to keep `required`."""
     # A threshold rests on a handful of mistakes, so mirror images make up a larger sample.
     mirrored = np.ascontiguousarray(network.pixels[:, :, ::-1])
     pixels = np.concatenate([network.pixels, mirrored])
     reference = np.concatenate([network.reference, predict(network.model, mirrored)])
-    crop, seen, guesses = _best_view(first.model, Network(network.model, pixels, reference), labelled)
+    doubled = Network(network.model, pixels, reference, network.engines)
+
+    def rough_cost(view: _View) -> float:
+        """As a share of the full network's, if time follows the number of pixels."""
+        losses = expected_losses(reference, view.guesses, labelled)
+        cut = lowest_threshold(margins(view.guesses), losses, 0 * losses, (1 - required) / 2)
+        return view.seen.size / pixels.size + (cut[1] if cut else 1)
+
+    first, crop, seen, guesses = min((_best_view(each, doubled, labelled) for each in firsts), key=rough_cost)
+    note(f"Calibrating the first stage, {first.name}")
 
     def measured(variants: list[Variant], inputs: Pixels, exact: Probabilities) -> list[_Measured]:
-        times = seconds_per_image([variant.model for variant in variants], inputs)
+        times = time_models([variant.model for variant in variants], network.engines, inputs).min(axis=1)
         outputs = [exact if variant.exact else predict(variant.model, inputs) for variant in variants]
         return [
             _Measured(variant, time, margins(output), expected_losses(reference, output, labelled))
@@ -60,7 +112,7 @@ def cascades(
     def cost(one: _Measured, two: _Measured, threshold: float, share: float) -> float:
         return one.seconds + max(share, 1 / len(pixels)) * two.seconds  # a share of 0 is only a small sample's
 
-    front = Network(first.model, seen[: len(mirrored)], guesses[: len(mirrored)])
+    front = Network(first.model, seen[: len(mirrored)], predict(first.model, seen[: len(mirrored)]), network.engines)
     openers, closers = measured(variants_of(front, None), seen, guesses), measured(later, pixels, reference)
     plans: dict[tuple[str, str, float], Variant] = {}
     for name, part in _BUDGETS.items():
@@ -75,7 +127,7 @@ def cascades(
             f"under a margin of {threshold:.3f} ({share:.0%} of calibration images), then {two.variant.name}",
         ]
         model = join(one.variant.model, crop, threshold, two.variant.model)
-        stages = [stage_of(first.name, first.path, first.model), stage_of(source.name, source, network.model, share)]
+        stages = [stage_of(first.name, serialised(first.model)), stage_of(source.name, source, share)]
         plans[one.variant.name, two.variant.name, threshold] = Variant(name, model, recipe, stages=stages)
     return list(plans.values())
 
@@ -113,15 +165,20 @@ def lowest_threshold(
     return threshold, float(np.mean(sureness < threshold))
 
 
-def _best_view(first: ir.Model, network: Network, labelled: bool) -> tuple[Size, Pixels, Probabilities]:
-    """The crop on which `first` is least often sure and wrong, with its input and output for that crop.
+def _best_view(first: FirstStage, network: Network, labelled: bool) -> _View:
+    """The crop on which `first` is least often sure and wrong.
 
     Shrinking keeps all of an image; cropping keeps the scale that the network has learnt.
     """
     full = np.array(network.pixels.shape[1:3])
-    least = np.minimum(input_shape(first)[:2], full)
+    least = np.minimum(input_shape(first.model)[:2], full)
+    probes = seen_by(first.model, (full[0], full[1]), network.pixels[:BATCH])
+    *_, quickest = sessions_for(first.model, network.engines, probes).values()
     views = []
     for height, width in sorted({tuple(size.tolist()) for size in (least, (least + full) // 2, full)}, reverse=True):
-        seen = seen_by(first, (height, width), network.pixels)
-        views.append(((height, width), seen, predict(first, seen)))
-    return min(views, key=lambda view: float(expected_losses(network.reference, view[2], labelled) @ margins(view[2])))
+        seen = seen_by(first.model, (height, width), network.pixels)
+        views.append(_View(first, (height, width), seen, predict_with(quickest, seen)))
+    return min(
+        views,
+        key=lambda view: float(expected_losses(network.reference, view.guesses, labelled) @ margins(view.guesses)),
+    )

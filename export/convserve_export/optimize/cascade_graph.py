@@ -44,13 +44,6 @@ def seen_by(first: ir.Model, crop: Size, pixels: Pixels) -> Pixels:
     return predict(tidy(_front(first, pixels.shape[1:], crop)), pixels)
 
 
-def at_resolution(model: ir.Model, size: Size) -> ir.Model:
-    """The same network, declared to take images of another size."""
-    model = model.clone()
-    model.graph.inputs[0].shape = ir.Shape(["N", *size, input_shape(model)[2]])
-    return model
-
-
 def _front(first: ir.Model, shape: tuple[int, ...], crop: Size) -> ir.Model:
     """A model from images of `shape` to the input of `first`."""
     image = ir.val(INPUT_NAME, ir.DataType.UINT8, ["N", *shape])

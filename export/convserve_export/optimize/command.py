@@ -1,11 +1,11 @@
 """`convserve optimize`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from convserve.cli.options import DeviceOption, IncludeTrainingOption
+from convserve.cli.options import DeviceOption, EngineOption, IncludeTrainingOption
 from convserve.errors import ConvserveError
 
 if TYPE_CHECKING:
@@ -23,19 +23,20 @@ def command(
     agree: Annotated[float, typer.Option(help="Without labels: the share of answers that must stay the same.")] = 0.93,
     force: Annotated[bool, typer.Option("--force", help="Decide even on fewer than 300 scoring images.")] = False,
     cascade: Annotated[
-        str | None,
+        str,
         typer.Option(
-            metavar="SMALL.onnx|PIXELS",
-            help="Also try a cheap first stage that answers when it is sure: a smaller model, or a lower resolution.",
+            metavar="SMALL.onnx|PIXELS|auto|none",
+            help="A cheap first stage that answers when it is sure. auto tries the model itself at lower resolutions.",
         ),
-    ] = None,
+    ] = "auto",
     include_training: IncludeTrainingOption = False,
     device: DeviceOption = "auto",
+    engine: EngineOption = "auto",
 ) -> None:
     """Write the fastest variant of a model that keeps its accuracy.
 
     Variants are timed on this machine's device, and scored on images that played no part in making them: on the CPU
-    exact rewrites, int8, and a cascade on request; on a GPU fp16. If none is both faster and accurate enough, the
+    exact rewrites, int8 and cascades, on each engine; on a GPU fp16. If none is both faster and accurate enough, the
     output is the fp32 model.
     """
     for option, share in (("--keep", keep), ("--agree", agree)):
@@ -45,7 +46,7 @@ def command(
     # numpy and onnx take a while to import; --help should not.
     from convserve_export.optimize.pipeline import optimize
 
-    first = None if cascade is None else int(cascade) if cascade.isdecimal() else Path(cascade)
+    first: Any = cascade if cascade in ("auto", "none") else int(cascade) if cascade.isdecimal() else Path(cascade)
     record = optimize(
         model,
         data,
@@ -57,6 +58,7 @@ def command(
         include_training=include_training,
         cascade=first,
         device=device,
+        engine=engine,
     )
     _show(record, out)
 
@@ -70,6 +72,7 @@ def _show(record: "Optimization", out: Path) -> None:
     headings = ["images", "ms", "speed", "KL", "agree", *(["top-1", "kept"] if labelled else []), "95% interval"]
     table = Table(
         "variant",
+        "engine",
         *(Column(each, justify="right", no_wrap=True) for each in headings),
         box=None,
         padding=(0, 0, 0, 2),
@@ -77,7 +80,8 @@ def _show(record: "Optimization", out: Path) -> None:
     )
     for trial in record.trials:
         table.add_row(
-            trial.name + " *" * (trial.name == record.chosen),
+            trial.name + " *" * ((trial.name, trial.engine) == (record.chosen, record.engine)),
+            trial.engine,
             str(record.images),
             f"{trial.ms_per_image:.3g}",
             f"{record.trials[0].ms_per_image / trial.ms_per_image:.2f}x",
@@ -87,7 +91,7 @@ def _show(record: "Optimization", out: Path) -> None:
         )
     console().print(table)
     print()
-    for trial in record.trials[1:]:
-        print(printable(f"{trial.name}: {'; '.join(trial.recipe)}"))
+    for name, recipe in {trial.name: trial.recipe for trial in record.trials if trial.recipe}.items():
+        print(printable(f"{name}: {'; '.join(recipe)}"))
     print(f"\n{record.reason}")
     print(printable(f"Wrote {out} ({record.chosen} for {record.device}, {out.stat().st_size / 1e6:.1f} MB)."))

@@ -1,5 +1,6 @@
 """Running a graph as a loaded server does: on the CPU in one thread for each core, on a GPU in one thread."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -8,19 +9,24 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from convserve.cpus import cpu_budget
-from convserve.errors import ModelError, one_line
+from convserve.errors import DeviceError, ModelError, one_line
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME
 from convserve.model.subgraphs import serialised
-from convserve.runtime.devices import Device
+from convserve.runtime.devices import Device, Engine
+from convserve.runtime.engines import Networks, seconds_per_image
+from convserve.runtime.openvino_session import OpenVinoSession
 from convserve.runtime.parallel import map_in_order
-from convserve.runtime.session import InferenceSession, open_session
+from convserve.runtime.session import InferenceSession, Session, open_session
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+Engines = tuple[Engine, ...]
+
 BATCH = 4  # the middle of what a server's lane takes
 GPU_BATCH = 16
+_TIMING_S = 0.2  # for each model and engine
 _MOST_THREADS = 8  # each holds a batch's activations
 
 
@@ -31,7 +37,7 @@ def session_for(model: ir.Model, device: Device = "cpu") -> InferenceSession:
 
 def in_parallel(work: Callable[[T], R], items: Sequence[T], device: Device = "cpu") -> Iterator[R]:
     """`work` on every item, in order."""
-    return map_in_order(work, items, min(cpu_budget(), _MOST_THREADS) if device == "cpu" else 1)
+    return map_in_order(work, items, _threads() if device == "cpu" else 1)
 
 
 def batches(pixels: Pixels, size: int = BATCH) -> list[Pixels]:
@@ -56,7 +62,53 @@ def run(session: InferenceSession, pixels: Pixels) -> list[NDArray[Any]]:
 
 
 def predict(model: ir.Model, pixels: Pixels, device: Device = "cpu") -> NDArray[Any]:
-    """The model's output for any number of images."""
-    session = session_for(model, device)
-    outputs = in_parallel(lambda batch: run(session, batch)[0], batches_for(pixels, device), device)
-    return np.concatenate(list(outputs))[: len(pixels)]
+    """The model's output for any number of images, on onnxruntime."""
+    return predict_with(_AnySession(session_for(model, device)), pixels, device)
+
+
+def predict_with(session: Session, pixels: Pixels, device: Device = "cpu") -> NDArray[Any]:
+    return np.concatenate(list(in_parallel(session.run, batches_for(pixels, device), device)))[: len(pixels)]
+
+
+def sessions_for(
+    model: ir.Model, engines: Engines, pixels: Pixels, device: Device = "cpu", is_cascade: bool = False
+) -> dict[Engine, Session]:
+    """The model on each engine that a server could take for it: OpenVINO must agree on the first of `pixels`."""
+    sessions: dict[Engine, Session] = {"onnxruntime": _AnySession(session_for(model, device))}
+    if "openvino" in engines:
+        with contextlib.suppress(DeviceError, ModelError):
+            networks = Networks.of(serialised(model), is_cascade)
+            pairs = networks.checked_on_openvino(sessions["onnxruntime"], pixels[:BATCH], _threads())
+            sessions["openvino"] = networks.joined([session for _, session in pairs])
+    return sessions
+
+
+def time_models(models: Sequence[ir.Model], engines: Engines, pixels: Pixels) -> NDArray[np.float64]:
+    """Seconds an image on one core, as [models, engines]. A server falls back on onnxruntime, and so does this."""
+    sessions: list[Session] = []
+    for model in models:
+        reference = _AnySession(session_for(model))
+        for engine in engines:
+            try:
+                sessions.append(OpenVinoSession(serialised(model)) if engine == "openvino" else reference)
+            except ModelError:
+                sessions.append(reference)
+    for session in sessions:  # a first run sets up memory
+        session.run(pixels[:1])
+    return np.reshape(seconds_per_image(sessions, pixels[:BATCH], _TIMING_S), (len(models), len(engines)))
+
+
+class _AnySession:
+    """onnxruntime on any device, for any graph with one output."""
+
+    precision = "as stored"
+
+    def __init__(self, session: InferenceSession) -> None:
+        self._session = session
+
+    def run(self, pixels: Pixels) -> NDArray[Any]:
+        return run(self._session, pixels)[0]
+
+
+def _threads() -> int:
+    return min(cpu_budget(), _MOST_THREADS)

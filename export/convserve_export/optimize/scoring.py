@@ -11,25 +11,35 @@ from convserve.errors import DataError, ModelError
 from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import Accuracy, ModelCard, VariantResult
 from convserve.runtime.agreement import divergences
-from convserve.runtime.devices import Device
+from convserve.runtime.devices import Device, Engine
 from convserve.terminal import note, progress
 from convserve_export.optimize.comparison import FASTER, kept_share, wilson_interval
 from convserve_export.optimize.data import OptimizeData
-from convserve_export.optimize.inference import batches_for, in_parallel, run, session_for
+from convserve_export.optimize.inference import Engines, batches_for, in_parallel, sessions_for
 from convserve_export.optimize.variants import Variant
 
 FEWEST_IMAGES = 300
+SAFE_MARGIN_IMAGES = 2  # a variant that passes by fewer gives way to a safer one
 _TURN = 16  # images; variants take turns, so that other work on the machine hits all alike
 
 
-def score(variants: Sequence[Variant], splits: OptimizeData, device: Device = "cpu") -> tuple[list[VariantResult], int]:
-    """A trial for each variant, of which the first is the original, and the number of images that were scored.
+def score(
+    variants: Sequence[Variant], splits: OptimizeData, device: Device = "cpu", engines: Engines = ("onnxruntime",)
+) -> tuple[list[VariantResult], int]:
+    """A trial for each variant on each engine that can run it, and the number of images that were scored.
 
-    A variant whose output is not finite for some image has no trial, as a server would refuse that image.
+    The first is the original on onnxruntime. A variant whose output is not finite for some image has no trial, as a
+    server would refuse that image.
     """
-    sessions = [session_for(variant.model, device) for variant in variants]
-    for session in sessions:  # a first run sets up memory
-        run(session, batches_for(splits.calibration, device)[0])
+    entries, sessions = [], []
+    for variant in variants:
+        found = sessions_for(variant.model, engines, splits.calibration, device, is_cascade=bool(variant.stages))
+        if len(found) < len(engines):
+            note(f"OpenVINO cannot run {variant.name}, or gives other answers, so a server would not use it for that.")
+        for engine, session in found.items():
+            session.run(batches_for(splits.calibration, device)[0])  # a first run sets up memory
+            entries.append((variant, engine))
+            sessions.append(session)
 
     def turn(start: int) -> tuple[NDArray[Any], ...]:
         """[variants, images] of answers, confidences, divergences and seconds."""
@@ -37,7 +47,7 @@ def score(variants: Sequence[Variant], splits: OptimizeData, device: Device = "c
         work, outputs, seconds = batches_for(np.array(usable), device), [], []
         for session in sessions:
             began = time.perf_counter()
-            outputs.append(np.concatenate([run(session, batch)[0] for batch in work])[: len(usable)])
+            outputs.append(np.concatenate([session.run(batch) for batch in work])[: len(usable)])
             seconds.append([(time.perf_counter() - began) / sum(map(len, work))] * len(usable))
         apart = [divergences(outputs[0], each) for each in outputs]
         return (
@@ -54,13 +64,14 @@ def score(variants: Sequence[Variant], splits: OptimizeData, device: Device = "c
     if right is not None and not right[0].any():
         raise DataError(f"the original gets no image in {splits.scoring_name} right; check the folders' names")
 
-    trials = []
-    for row, variant in enumerate(variants):
+    trials, broken = [], set()
+    for row, (variant, engine) in enumerate(entries):
         if overflows := np.count_nonzero(~np.isfinite(apart[row])):
             fault = f"{variant.name} gives no finite probabilities for {overflows} of the images"
             if not row:
                 raise ModelError(f"the original in {fault}")
             note(f"{fault}, so it is ruled out.")
+            broken.add(variant.name)
             continue
         agreement = float(np.mean(answers[row] == answers[0]))
         top1, kept, interval = None, None, wilson_interval(agreement, len(splits.scoring))
@@ -69,6 +80,7 @@ def score(variants: Sequence[Variant], splits: OptimizeData, device: Device = "c
         trials.append(
             VariantResult(
                 name=variant.name,
+                engine=engine,
                 recipe=variant.recipe,
                 ms_per_image=1e3 * seconds[row].mean(),
                 divergence=apart[row].mean(),
@@ -79,36 +91,46 @@ def score(variants: Sequence[Variant], splits: OptimizeData, device: Device = "c
                 interval=interval if row else (1, 1),
             )
         )
-    return trials, len(splits.scoring)
+    return [trial for trial in trials if trial is trials[0] or trial.name not in broken], len(splits.scoring)
 
 
 def choose(
-    trials: Sequence[VariantResult], exact: set[str], required: float, images: int, force: bool
+    trials: Sequence[VariantResult], exact: set[str], required: float, images: int, force: bool, engine: Engine = "auto"
 ) -> tuple[VariantResult, str]:
-    """The fastest trial whose point estimate reaches `required`, or else the original, and the reason in words."""
+    """The fastest trial that is accurate enough, or else the original, and the reason in words.
+
+    A variant has to reach `required` on every engine, as any may serve it. Only the times on `engine` count.
+    """
     original = trials[0]
     measure = "agreement with the original" if original.kept is None else "of the original's top-1"
     can_tell = force or images >= FEWEST_IMAGES
 
     def share(trial: VariantResult) -> float:
-        return trial.agreement if trial.kept is None else trial.kept
+        return min(each.agreement if each.kept is None else each.kept for each in trials if each.name == trial.name)
 
-    passed = [
-        trial
-        for trial in trials[1:]
-        if trial.ms_per_image < FASTER * original.ms_per_image
-        and share(trial) >= required
-        and (can_tell or trial.name in exact)
-    ]
-    best = min(passed, key=lambda trial: trial.ms_per_image, default=original)
+    def is_safe(trial: VariantResult) -> bool:
+        return (share(trial) - required) * (original.top1 or 1) * images >= SAFE_MARGIN_IMAGES
+
+    timed = sorted((each for each in trials if engine in ("auto", each.engine)), key=lambda each: each.ms_per_image)
+    baseline = next((trial for trial in timed if trial.name == original.name), original)
+    faster = [trial for trial in timed if trial.ms_per_image < FASTER * baseline.ms_per_image]
+    passed = [trial for trial in faster if trial.name in exact or (can_tell and share(trial) >= required)]
+    best, remark = next(iter(passed), baseline), ""
+    if best.name not in exact and not is_safe(best):
+        close = {trial.name: trial for trial in reversed(passed) if trial.name not in exact}
+        safest = min(close.values(), key=lambda trial: trial.divergence)
+        safer = next((trial for trial in passed if trial.name in close and is_safe(trial)), safest)
+        if safer.name != best.name:
+            best, remark = safer, f" {best.name} is faster, but passes by no more than an image."
     if not can_tell:
         return best, (
             f"It cannot tell from {images} scoring images whether accuracy holds, so fp32 is kept. "
             f"Give it at least {FEWEST_IMAGES}, or pass --force."
         )
-    if best is original:
+    if best is baseline:
         return best, f"No variant is both faster and accurate enough ({required:.1%} {measure}), so fp32 is kept."
-    reason = f"{best.name} is {original.ms_per_image / best.ms_per_image:.2f}x as fast, at {share(best):.1%} {measure}."
+    gain = baseline.ms_per_image / best.ms_per_image
+    reason = f"{best.name} is {gain:.2f}x as fast as the original at its best, at {share(best):.1%} {measure}.{remark}"
     if best.interval[0] < required:
         reason += f" The interval reaches below {required:.1%}; more scoring images would narrow it."
     return best, reason

@@ -1,7 +1,6 @@
 """The single-network variants of a model. Every choice here is made on calibration images or by the clock."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
@@ -9,22 +8,26 @@ import onnx_ir as ir
 from convserve.errors import DeviceError, ModelError
 from convserve.imaging.decode import Pixels
 from convserve.model.card import Stage
+from convserve.model.file import ModelSource
 from convserve.model.subgraphs import extract
 from convserve.report import layer_report
 from convserve.runtime.agreement import divergences
 from convserve.runtime.devices import Device
 from convserve.runtime.session import Probabilities
 from convserve.terminal import note, progress
-from convserve_export.graph_edits import input_shape, name_of
-from convserve_export.optimize.comparison import FASTER, seconds_per_image
-from convserve_export.optimize.inference import predict
-from convserve_export.optimize.passes.channels import drop_dead_channels, equalise
+from convserve_export.graph_edits import name_of
+from convserve_export.optimize.comparison import FASTER
+from convserve_export.optimize.inference import BATCH, Engines, predict, time_models
+from convserve_export.optimize.passes.channels import drop_dead_channels, equalise, smooth
 from convserve_export.optimize.passes.fp16 import SUMMING, Fp16Converter
 from convserve_export.optimize.passes.int8 import CLIP_COSTS, Quantiser, quantisable
 from convserve_export.optimize.passes.stem import fold_stem
+from convserve_export.optimize.passes.tokens import drop_unread_tokens, split_attention
 from convserve_export.optimize.passes.weight_layers import layers_and_projections
 
 _FOLDED, _BLOCKS = "normalisation folded into the stem", "space-to-depth stem"
+_TOKEN_REWRITES = {"unread tokens dropped": drop_unread_tokens, "attention split": split_attention}
+_ROUNDING = 1e-3  # of each probability; more than float32 rounding gives
 _PROBES = 48  # images that compare settings; a third of them rank layers
 _MOST_RUNS = 24  # a deep network's layers are ranked in runs of neighbours
 
@@ -45,18 +48,24 @@ class Network:
     model: ir.Model
     pixels: Pixels
     reference: Probabilities
+    engines: Engines = ("onnxruntime",)  # on which variants are timed
 
     def divergence(self, model: ir.Model, count: int, device: Device = "cpu") -> float:
         """The mean on the `count` images with the least sure answers, where a small error shows best."""
         probes = np.argsort(self.reference.max(axis=1), kind="stable")[:count]
         return float(divergences(self.reference[probes], predict(model, self.pixels[probes], device)).mean())
 
+    def is_matched_by(self, model: ir.Model) -> bool:
+        """A rewrite goes by a graph's form, and another network may share that form and mean something else."""
+        try:
+            return np.allclose(predict(model, self.pixels[:BATCH]), self.reference[:BATCH], _ROUNDING, atol=1e-12)
+        except ModelError:
+            return False
 
-def stage_of(name: str, source: Path, model: ir.Model, share: float = 1.0) -> Stage:
-    """The card's entry for the model file `source`, run at the resolution of `model`."""
-    height, width, channels = input_shape(model)
-    report = layer_report(source, (channels, height, width))
-    return Stage.model_validate({"name": name, "share": share, "report": report})
+
+def stage_of(name: str, source: ModelSource, share: float = 1.0) -> Stage:
+    """The card's entry for the model file `source`."""
+    return Stage.model_validate({"name": name, "share": share, "report": layer_report(source)})
 
 
 def variants_of(network: Network, tolerance: float | None, exact_only: bool = False) -> list[Variant]:
@@ -65,21 +74,28 @@ def variants_of(network: Network, tolerance: float | None, exact_only: bool = Fa
     If int8 diverges by more than `tolerance` nats, there is a further one with its most sensitive layers in float.
     """
     original = Variant("fp32", network.model, exact=True)
-    pruned = _fastest(original, {"dead channels dropped": drop_dead_channels(original.model)}, network.pixels)
+    pruned = original
+    for step, rewrite in _TOKEN_REWRITES.items():  # these only take work away, by less than a timing could show
+        if (model := rewrite(pruned.model)) and network.is_matched_by(model):
+            pruned = Variant("fp32 rewritten", model, [*pruned.recipe, step], exact=True)
+    pruned = _fastest(pruned, {"dead channels dropped": drop_dead_channels(pruned.model)}, network)
     stems = {_FOLDED: fold_stem(pruned.model), _BLOCKS: fold_stem(pruned.model, blocks=True)}
-    rewritten = _fastest(pruned, stems, network.pixels)
+    rewritten = _fastest(pruned, stems, network)
     variants = [original] if rewritten is original else [original, rewritten]
     if exact_only:
         return variants
     if not quantisable(pruned.model):
         note("There is no int8 variant: the model has no float32 Conv, Gemm or MatMul before its last layer.")
         return variants
-    return variants + _in_int8(_with_int8_stem(pruned, network.pixels), network, tolerance)
+    return variants + _in_int8(_with_int8_stem(pruned, stems, network), network, tolerance)
 
 
-def gpu_variants_of(network: Network, tolerance: float, device: Device) -> list[Variant]:
+def gpu_variants_of(network: Network, tolerance: float, device: Device, exact_only: bool = False) -> list[Variant]:
     """The original and fp16. If that diverges by more than `tolerance` nats, also one with its sums in float32."""
-    original, converter = Variant("fp32", network.model, exact=True), Fp16Converter(network.model, network.pixels)
+    original = Variant("fp32", network.model, exact=True)
+    if exact_only:
+        return [original]
+    converter = Fp16Converter(network.model, network.pixels)
     if not converter.has_work:
         note("There is no fp16 variant: the model has no float32 Conv, Gemm or MatMul that fits in float16.")
         return [original]
@@ -96,30 +112,30 @@ def gpu_variants_of(network: Network, tolerance: float, device: Device) -> list[
     return [original, whole, Variant("fp16 + float", converter.build((*SUMMING, converter.last_layer)), careful)]
 
 
-def _fastest(start: Variant, rewrites: dict[str, ir.Model | None], pixels: Pixels) -> Variant:
+def _fastest(start: Variant, rewrites: dict[str, ir.Model | None], network: Network) -> Variant:
     """The fastest of the exact rewrites that apply, or `start` if none is clearly faster."""
     options = {step: model for step, model in rewrites.items() if model is not None}
-    step = _winner("fp32", start.model, options, pixels)
+    step = _winner("fp32", start.model, options, network)
     return Variant("fp32 rewritten", options[step], [*start.recipe, step], exact=True) if step else start
 
 
-def _with_int8_stem(start: Variant, pixels: Pixels) -> Variant:
+def _with_int8_stem(start: Variant, stems: dict[str, ir.Model | None], network: Network) -> Variant:
     """Whichever stem is fastest in int8. Only the first layers are quantised and timed, as the rest is the same."""
 
     def front(model: ir.Model) -> ir.Model:
         second = layers_and_projections(model)[1]
-        return Quantiser(extract(model, [name_of(second.node.outputs[0])]), pixels[:2]).build()
+        return Quantiser(extract(model, [name_of(second.node.outputs[0])]), network.pixels[:2]).build()
 
-    stems = {step: fold_stem(start.model, step == _BLOCKS, whole_numbers=True) for step in (_FOLDED, _BLOCKS)}
     options = {step: model for step, model in stems.items() if model is not None}
-    step = _winner("int8 stem", front(start.model), {step: front(model) for step, model in options.items()}, pixels)
+    step = _winner("int8 stem", front(start.model), {step: front(model) for step, model in options.items()}, network)
     return Variant(start.name, options[step], [*start.recipe, step]) if step else start
 
 
-def _winner(subject: str, plain: ir.Model, options: dict[str, ir.Model], pixels: Pixels) -> str | None:
+def _winner(subject: str, plain: ir.Model, options: dict[str, ir.Model], network: Network) -> str | None:
     if not options:
         return None
-    before, *times = seconds_per_image([plain, *options.values()], pixels)
+    # The mean over the engines, as the file may be served by either.
+    before, *times = time_models([plain, *options.values()], network.engines, network.pixels).mean(axis=1)
     best = list(options)[np.argmin(times)] if min(times) < FASTER * before else None
     for step, seconds in zip(options, times, strict=True):
         verdict = "kept" if step == best else "not kept"
@@ -128,7 +144,7 @@ def _winner(subject: str, plain: ir.Model, options: dict[str, ir.Model], pixels:
 
 
 def _in_int8(start: Variant, network: Network, tolerance: float | None) -> list[Variant]:
-    quantiser = Quantiser(equalise(start.model, network.pixels[:_PROBES]), network.pixels)
+    quantiser = Quantiser(smooth(equalise(start.model, network.pixels[:_PROBES]), network.pixels), network.pixels)
     clip_cost = min(CLIP_COSTS, key=lambda cost: network.divergence(quantiser.build(cost), _PROBES))
     recipe = [*start.recipe, f"{len(quantiser.layers)} layers in int8, clipping cost {clip_cost}"]
     whole = Variant("int8", quantiser.build(clip_cost), recipe)

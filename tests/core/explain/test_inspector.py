@@ -208,7 +208,7 @@ def test_optimised_models_have_heat_maps_and_name_their_source(
     for seed in range(40):
         (tmp_path / "data" / f"{seed}.png").write_bytes(encode(picture(seed)))
     monkeypatch.setattr(pipeline, "choose", lambda trials, *_: (next(t for t in trials if t.name == variant), "asked"))
-    out, cascade = tmp_path / "fast.onnx", 16 if variant == "cascade" else None
+    out, cascade = tmp_path / "fast.onnx", 16 if variant == "cascade" else "none"
     pipeline.optimize(exported[1], tmp_path / "data", out, keep=0.9, agree=0.9, force=True, cascade=cascade)
 
     optimised = Inspector(Classifier(out))

@@ -5,9 +5,10 @@ import pytest
 
 from convserve.runtime.cascade import margins
 from convserve_export.optimize.cascade import expected_losses, lowest_threshold
-from convserve_export.optimize.cascade_graph import at_resolution, join, seen_by
+from convserve_export.optimize.cascade_graph import join, seen_by
 from convserve_export.optimize.inference import predict, run, session_for
 from convserve_export.optimize.passes.int8 import Quantiser
+from convserve_export.optimize.passes.tokens import at_resolution
 
 
 @pytest.mark.parametrize(("size", "crop"), [((24, 24), (24, 24)), ((16, 16), (16, 16)), ((12, 16), (20, 22))])
@@ -56,3 +57,15 @@ def test_a_near_tie_costs_less_than_a_sure_answer_that_is_lost():
     same, near_tie, lost = expected_losses(reference, outputs, labelled=True)
     assert 0 == same < near_tie < lost / 10
     assert expected_losses(reference, outputs, labelled=False).tolist() == [0, 1, 1]
+
+
+def test_the_first_stage_is_scaled_in_a_form_that_every_provider_has(network, pictures):
+    first, pixels = at_resolution(network(), (12, 12)), pictures(2)
+    cascade = ir.to_proto(join(first, (24, 24), 0.5, network()))
+    types = {
+        value.name: value.type.tensor_type for value in onnx.shape_inference.infer_shapes(cascade).graph.value_info
+    }
+    (resize,) = (types[node.input[0]] for node in cascade.graph.node if node.op_type == "Resize")
+    assert (resize.elem_type, resize.shape.dim[1].dim_value) == (onnx.TensorProto.FLOAT, 3)
+    halved = pixels.reshape(2, 12, 2, 12, 2, 3).mean(axis=(2, 4))
+    assert np.abs(seen_by(first, (24, 24), pixels) - halved).max() < 1.5

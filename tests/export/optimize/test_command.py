@@ -9,9 +9,10 @@ import onnxruntime
 import pytest
 
 from convserve import Classifier, ConvserveError, layer_report
+from convserve.model.fingerprints import of_file, pack
 from convserve_export.optimize import pipeline, scoring
 from convserve_export.optimize.data import choose_images
-from kit import colour_folders, convserve
+from kit import colour_folders, convserve, encode
 
 
 @pytest.fixture(scope="module")
@@ -86,10 +87,12 @@ def test_a_cascades_report_has_both_stages_and_the_expected_cost(
 
 
 @pytest.mark.usefixtures("last_variant_wins")
-def test_few_images_keep_fp32_unless_forced(source, data, pictures, tmp_path):
+def test_few_images_keep_fp32_unless_forced(source, data, pictures, tmp_path, capsys):
     record = optimize(source, data / "train", tmp_path / "kept.onnx")
     assert (record.calibration_images, record.images) == (9, 39)
     assert "cannot tell" in record.reason
+    assert capsys.readouterr().err.startswith("Only 39 images can score")
+    assert all(trial.name.startswith("fp32") for trial in record.trials)
     pixels = pictures(4)
     np.testing.assert_allclose(
         Classifier(tmp_path / "kept.onnx").run(pixels), Classifier(source).run(pixels), atol=1e-4
@@ -115,6 +118,41 @@ def test_a_copy_of_a_calibration_image_is_not_scored(source, class_folders, tmp_
     chosen = choose_images(data, calibrate, Classifier(source).card)
     scored = [sample.path.name for sample in chosen.scoring]
     assert sorted(scored) == [f"2-{number}.png" for number in range(10)]
+
+
+@pytest.mark.parametrize("form", ["csv", "wrapped"])
+def test_data_is_read_as_eval_reads_it(source, class_folders, tmp_path, form):
+    folder = class_folders(tmp_path / "wrapped" / "wrapped", 20)
+    rows = [f"{path.relative_to(tmp_path)},{path.parent.name}\n" for path in folder.glob("*/*")]
+    (tmp_path / "labels.csv").write_text("".join(rows))
+    record = optimize(source, tmp_path / ("labels.csv" if form == "csv" else "wrapped"), tmp_path / "fast.onnx")
+    assert (record.criterion, record.images, record.trials[0].top1) == ("kept", 16, 1)
+
+
+def test_training_images_calibrate_and_do_not_score(source, class_folders, tmp_path, capsys):
+    data, card = class_folders(tmp_path / "data", 30, seed=1), Classifier(source).card
+    card.trained_on = [pack([of_file(path.read_bytes()) for path in data.glob("*/*")])]
+    chosen = choose_images(class_folders(data, 5, seed=2), None, card)
+    assert (len(chosen.calibration), sorted(each.path.stem for each in chosen.scoring)) == (
+        30,
+        [f"2-{n}" for n in range(5)],
+    )
+    assert "Left out 30 images that the model was trained on" in capsys.readouterr().err
+    everything = choose_images(data, None, card, include_training=True)
+    assert (len(everything.scoring), everything.may_be_trained_on) == (28, True)
+
+
+def test_cascades_and_both_engines_are_tried_without_a_flag(model_file, pictures, tmp_path):
+    source = model_file(tmp_path / "net.onnx", shape=(96, 96, 3), width=8)
+    (tmp_path / "data").mkdir()
+    for number, pixels in enumerate(pictures(40, shape=(96, 96, 3))):
+        (tmp_path / "data" / f"{number}.png").write_bytes(encode(pixels))
+    record = optimize(source, tmp_path / "data", tmp_path / "fast.onnx", force=True, engine="openvino")
+    tried = {(trial.name.removeprefix("cautious "), trial.engine) for trial in record.trials}
+    assert tried >= {(name, engine) for name in ("fp32", "int8", "cascade") for engine in ("onnxruntime", "openvino")}
+    assert record.engine == "openvino"
+    record = optimize(source, tmp_path / "data", tmp_path / "fast.onnx", force=True, cascade="none")
+    assert not any("cascade" in trial.name for trial in record.trials)
 
 
 def test_a_model_with_nothing_to_gain_is_kept(colours, tmp_path):

@@ -39,7 +39,7 @@ def without_integer_kernels(model, pixels):
 
 def test_int8_is_close_and_does_not_depend_on_batch_mates(network, pictures):
     model, unseen = network(), pictures(32, seed=1)
-    int8 = Quantiser(fold_stem(model, blocks=True, whole_numbers=True), pictures(64)).build()
+    int8 = Quantiser(fold_stem(model, blocks=True), pictures(64)).build()
     onnx.checker.check_model(ir.to_proto(int8), full_check=True)
     together = predict(int8, unseen)
     assert divergences(predict(model, unseen), together).mean() < 0.002
@@ -102,7 +102,7 @@ def test_the_worst_case_for_saturation_comes_out_right(network, pictures):
         weights["stem.w"][:] = 0.01 / weights["scale"] / 58
 
     white = np.full((1, 24, 24, 3), 255, np.uint8)
-    model = fold_stem(network(all_largest), blocks=True, whole_numbers=True)
+    model = fold_stem(network(all_largest), blocks=True)
     int8 = extract(Quantiser(model, np.concatenate([white, pictures(3)])).build(), ["pool"])
     expected = predict(extract(model, ["pool"]), white)
     np.testing.assert_allclose(predict(int8, white), expected, atol=expected.max() / 100)

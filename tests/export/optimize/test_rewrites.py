@@ -8,7 +8,7 @@ from convserve.model.subgraphs import extract
 from convserve_export.optimize.inference import predict
 from convserve_export.optimize.passes.channels import drop_dead_channels, equalise
 from convserve_export.optimize.passes.stem import fold_stem
-from convserve_export.optimize.passes.weight_layers import layers_of
+from convserve_export.optimize.passes.weight_layers import layers_and_projections, layers_of
 
 STEMS = [
     {"kernel": 7, "strides": [2, 2], "pads": [3] * 4},
@@ -34,10 +34,7 @@ def test_a_folded_stem_gives_the_same_activations(network, pictures, stem, block
     folded = fold_stem(model, blocks)
     np.testing.assert_allclose(predict(extract(folded, ["stem"]), pixels), expected, atol=1e-4)
     assert "Mul" not in {node.op_type for node in folded.graph}
-    assert (layers_of(folded)[0].strides == [1, 1]) == blocks
-    # The padding is off by half a grey level at most.
-    whole = fold_stem(model, blocks, whole_numbers=True)
-    np.testing.assert_allclose(predict(extract(whole, ["stem"]), pixels), expected, atol=0.05)
+    assert (layers_and_projections(folded)[0].strides == [1, 1]) == blocks
 
 
 def test_a_stem_that_does_not_fit_is_left_alone(network):

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from convserve.imaging.decode import Pixels
-from convserve_export.graph_edits import Floats, name_of, tidy
+from convserve_export.graph_edits import Floats, add_node, name_of, tidy
 from convserve_export.optimize.passes.calibration import observe
 from convserve_export.optimize.passes.weight_layers import WeightLayer, layers_of
 
@@ -62,9 +62,38 @@ def equalise(model: ir.Model, pixels: Pixels) -> ir.Model:
         for layer in bundle.writers:
             layer.store(layer.weight * gain[:, None, None, None], layer.bias * gain)
         for layer in bundle.readers:
-            read = gain.reshape(layer.groups, -1).repeat(len(layer.weight) // layer.groups, axis=0)
-            layer.store(layer.weight / read[:, :, None, None], layer.bias)
+            _scale_inputs(layer, 1 / gain)
     return tidy(model)
+
+
+def smooth(model: ir.Model, pixels: Pixels) -> ir.Model:
+    """As `equalise`, behind activations that do not commute with a scale, such as SiLU and hard swish.
+
+    Their channels can differ a hundredfold, which is what ruins MobileNetV3 and EfficientNet in int8. Here the gain
+    needs a Mul of its own, which an engine can fold into the rounding that follows it.
+    """
+    model = model.clone()
+    dense = [layer for layer in layers_of(model) if layer.node.op_type == "Conv" and layer.groups == 1]
+    readers = [layer for layer in dense if (node := layer.input.producer()) and _is_gate(node)]
+    ranges, _ = observe(model, pixels, {name_of(layer.input) for layer in readers})
+    for layer in readers:
+        seen = ranges[name_of(layer.input)]
+        peak = np.maximum(seen.highs, -seen.lows).max(axis=0) + 1e-20
+        gain = np.minimum(np.sqrt(peak.max() / peak), _MOST_GAIN)
+        layer.node.replace_input_with(0, add_node(model.graph, "Mul", layer.input, gain[:, None, None]))
+        _scale_inputs(layer, 1 / gain)
+    return tidy(model)
+
+
+def _is_gate(node: ir.Node) -> bool:
+    """Whether it is a hard swish, or the Mul of a SiLU or of a squeeze-and-excitation block."""
+    gates = [value.producer() for value in node.inputs if value is not None and node.op_type == "Mul"]
+    return node.op_type == "HardSwish" or any(gate and "Sigmoid" in gate.op_type for gate in gates)
+
+
+def _scale_inputs(layer: WeightLayer, factors: Floats) -> None:
+    by_filter = factors.reshape(layer.groups, -1).repeat(len(layer.weight) // layer.groups, axis=0)
+    layer.store(layer.weight * by_filter[:, :, None, None], layer.bias)
 
 
 def _bundles(model: ir.Model) -> list[_Bundle]:

@@ -20,6 +20,7 @@ _KEPT_FROM_QDQ = (
     *("Conv", "ConvTranspose", "Gemm", "MatMul"),
     *("Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze", "Slice"),
 )
+_FLOAT_READERS = ("Reshape", "HardSwish", "HardSigmoid", "Sigmoid")
 
 
 class Quantiser:
@@ -80,15 +81,18 @@ class Quantiser:
 
 
 def quantisable(model: ir.Model) -> list[WeightLayer]:
-    """Every layer but the one that gives the logits, which costs little and whose errors nothing averages out."""
-    return layers_and_projections(model)[:-1]
+    """Every layer but the one that gives the logits, which costs little and whose errors nothing averages out.
+
+    A depthwise convolution before a gate stays in float too. It is no faster in int8, and doubles the divergence.
+    """
+    layers = layers_and_projections(model)[:-1]
+    return [layer for layer in layers if not (layer.groups > 1 and layer.weight.shape[1] == 1 and _gives_floats(layer))]
 
 
 def _integer_tensors(model: ir.Model, layers: list[WeightLayer]) -> dict[ir.Value, ir.Value]:
     """The tensors that become uint8, each with the tensor whose range it takes."""
     tensors = {layer.input: layer.input for layer in layers}
-    # What follows a projection, such as attention or GELU, needs floats anyway.
-    outputs = [_activated(layer.node) for layer in layers if not isinstance(layer, Projection)]
+    outputs = [_activated(layer.node) for layer in layers if not _gives_floats(layer)]
     tensors |= {output: output for output in outputs}
     for node in model.graph:
         if node.op_type == "MaxPool" and (source := node.inputs[0]) in tensors:
@@ -96,6 +100,16 @@ def _integer_tensors(model: ir.Model, layers: list[WeightLayer]) -> dict[ir.Valu
         elif node.op_type in ("Add", "Concat") and all(value in tensors for value in node.inputs):
             tensors[_activated(node)] = _activated(node)
     return tensors
+
+
+def _gives_floats(layer: WeightLayer) -> bool:
+    """Whether what follows needs floats anyway, so that rounding the layer's output would only add an error.
+
+    That holds for attention, GELU and gates such as SiLU. It also holds for a grid that is reshaped into tokens, and
+    there it matters more: with an open batch size, OpenVINO drops the bias of a layer whose rounded output is reshaped.
+    """
+    readers = {node.op_type for node in layer.node.outputs[0].consumers()}
+    return isinstance(layer, Projection) or not readers.isdisjoint(_FLOAT_READERS)
 
 
 def _activated(node: ir.Node) -> ir.Value:

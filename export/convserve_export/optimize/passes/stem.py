@@ -9,14 +9,11 @@ from convserve_export.optimize.inference import predict
 from convserve_export.optimize.passes.weight_layers import WeightLayer, layers_of
 
 
-def fold_stem(model: ir.Model, blocks: bool = False, whole_numbers: bool = False) -> ir.Model | None:
+def fold_stem(model: ir.Model, blocks: bool = False) -> ir.Model | None:
     """Move the normalisation into the first convolution. None if the graph does not start that way.
 
     `blocks` also turns a stride of s into s x s times the channels at stride 1 (space to depth), which suits kernels
     that read several channels at once. Both are exact.
-
-    With `whole_numbers` the convolution reads the pixels as they are, as int8 needs. The padding, which stands for the
-    mean colour, is then rounded to whole grey levels; all else is exact.
     """
     model = model.clone()
     graph = model.graph
@@ -39,13 +36,8 @@ def fold_stem(model: ir.Model, blocks: bool = False, whole_numbers: bool = False
         pixels = add_node(graph, "Reshape", pixels, [0, height, down, width, across * channels])
         pixels = add_node(graph, "Transpose", pixels, perm=[0, 1, 3, 2, 4])
         pixels = add_node(graph, "Reshape", pixels, [0, height, width, len(mean)])
-    if whole_numbers and any(pads):
-        top, left, bottom, right = pads
-        frame = np.tile(mean.round().clip(0, 255).astype(np.uint8), (top + height + bottom, left + width + right, 1))
-        frame[top : top + height, left : left + width] = 0
-        # Pad takes one value for all channels, so the colour is laid over a black border.
-        pixels = add_node(graph, "Max", add_node(graph, "Pad", pixels, [0, top, left, 0, 0, bottom, right, 0]), frame)
-        pads = [0] * 4
+    if weight.shape[2:] == (1, 1) and strides == [1, 1] and not any(pads):
+        return _as_projection(model, stem, pixels, weight[:, :, 0, 0], mean)
     pixels = add_node(graph, "Transpose", pixels, perm=[0, 3, 1, 2])
     pixels.dtype = ir.DataType.UINT8  # tells the quantiser that there is nothing to round
     planes = add_node(graph, "Cast", pixels, to=ir.DataType.FLOAT)
@@ -57,6 +49,19 @@ def fold_stem(model: ir.Model, blocks: bool = False, whole_numbers: bool = False
     stem.node.attributes.add(ir.AttrInt64s("pads", pads))
     stem.node.attributes.add(ir.AttrInt64s("strides", strides))
     stem.store(weight, stem.bias - weight.sum(axis=(2, 3), dtype=np.float64) @ mean)
+    return tidy(model)
+
+
+def _as_projection(model: ir.Model, stem: WeightLayer, pixels: ir.Value, weight: Floats, mean: Floats) -> ir.Model:
+    """Patches that do not overlap, as a transformer's, are a plain matrix product. In int8 that gives floats."""
+    graph = model.graph
+    pixels.dtype = ir.DataType.UINT8
+    product = add_node(graph, "MatMul", add_node(graph, "Cast", pixels, to=ir.DataType.FLOAT), weight.T, name=stem.name)
+    bias = (stem.bias - weight.astype(np.float64) @ mean).astype(np.float32)
+    planes = add_node(graph, "Transpose", add_node(graph, "Add", product, bias), perm=[0, 3, 1, 2])
+    stem.node.outputs[0].replace_all_uses_with(planes)
+    planes.name, stem.node.outputs[0].name = stem.node.outputs[0].name, "replaced"
+    graph.remove(stem.node, safe=True)
     return tidy(model)
 
 
