@@ -78,7 +78,7 @@ def test_a_command_stops_with_one_line(colours, large, tmp_path):
         ("WEBP", "RGB", {"method": 0}, 15),
         ("WEBP", "RGBA", {"method": 0, "lossless": True, "quality": 0}, 70),
         ("JPEG", "RGB", {"progressive": True, "subsampling": 0}, 90),
-        ("GIF", "L", {"disposal": 3}, 150),
+        ("GIF", "L", {"disposal": 2}, 20),
         ("BMP", "RGB", {}, 60),
         ("TIFF", "RGBA", {"compression": "packbits"}, 70),
         ("AVIF", "RGB", {"speed": 10}, 140),

@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import _pillow_heif
 import numpy as np
@@ -26,6 +27,14 @@ pillow_heif.register_heif_opener()
 
 FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF"]
 SMALL = ResizeRule(height=16, width=16, mode="stretch")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def webp_is_large_when_png_is():
+    """So that images of 600x520, which are quick to write, reach libvips in both formats."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(frames, "_LARGE_WEBP_PIXELS", 512 * 512)
+        yield
 
 
 def distance(first, second):
@@ -170,7 +179,7 @@ def test_transparency_is_white(mode, format):
 def test_a_pngs_transparent_colour_is_white_at_every_depth(
     depth, colour_type, row, key, opaque, large_side, monkeypatch
 ):
-    monkeypatch.setattr(frames, "_LARGE_SIDE", large_side)
+    monkeypatch.setattr(frames, "_LARGE_PNG_SIDE", large_side)
     data = png(2, 1, depth, colour_type, row, b"tRNS" + struct.pack(f">{len(key)}H", *key))
     assert np.asarray(read_image(data)).tolist() == [[[255] * 3, [opaque] * 3]]
 
@@ -254,15 +263,22 @@ def test_each_cut_of_a_real_file_is_refused_or_gives_the_whole_image(real_data):
 @pytest.mark.filterwarnings("ignore:::PIL")
 def test_too_many_pixels_are_refused_from_the_header(side):
     jpeg = plain("red", (257, 258), "JPEG").replace(struct.pack(">HH", 258, 257), struct.pack(">HH", side, side))
-    for data in (png(side, side, 8, 0, b""), jpeg):  # neither has the pixels that it claims
-        with pytest.raises(ImageTooLargeError, match="120"):
+    gif, webp = (
+        plain("red", (257, 258), format).replace(struct.pack("<HH", 257, 258), struct.pack("<HH", claim, claim))
+        for format, claim in (("GIF", side), ("WEBP", min(side, 16_383)))
+    )
+    pngs = png(side, side, 8, 0, b""), png(2**30, side, 8, 0, b"")
+    for data in (*pngs, jpeg, gif, webp):  # none has the pixels that it claims
+        with pytest.raises(ImageTooLargeError, match=r"megapixels; the limit is 120 "):
             read_image(data)
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_our_limit_decides_and_pillows_does_not(format, monkeypatch):
+    small = encode(scene(), format, disposal=2)
     data = encode(scene(600, 520), format, disposal=2)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    assert read_image(small).size == scene().size
     assert read_image(data, max_megapixels=0.32).size == (600, 520)
     with pytest.raises(ImageTooLargeError, match=r"0\.312 megapixels; the limit is 0\.31 "):
         read_image(data, max_megapixels=0.31)
@@ -272,7 +288,7 @@ def test_our_limit_decides_and_pillows_does_not(format, monkeypatch):
 def run_on_every_format(script, tmp_path):
     """In a new process, which has read nothing yet."""
     for format in FORMATS:
-        (tmp_path / format).write_bytes(encode(scene(600, 520), format))
+        (tmp_path / format).write_bytes(encode(scene(1000, 1000) if format == "WEBP" else scene(600, 520), format))
     prologue = "import pathlib, sys; files = [path.read_bytes() for path in pathlib.Path(sys.argv[1]).iterdir()]\n"
     done = subprocess.run(
         [sys.executable, "-c", prologue + script, tmp_path], capture_output=True, text=True, timeout=60
@@ -388,6 +404,18 @@ def test_the_short_cut_for_jpegs_gives_pillows_pixels(progressive, mode, subsamp
         expected = Image.open(io.BytesIO(data))
         expected.draft(None, (403 // shrink, 301 // shrink))
         assert np.array_equal(jpeg.decode(data, jpeg.read_header(data), shrink), np.atleast_3d(expected))
+
+
+def test_threads_get_their_own_images_while_others_fail():
+    files = [encode(textured(600, 520).rotate(turn), format) for turn in (0, 180) for format in ("PNG", "WEBP")]
+    expected = [to_pixels(file, SMALL) for file in files]
+
+    def read(file):
+        assert_damaged(file[: len(file) // 2])
+        return to_pixels(file, SMALL)
+
+    with ThreadPoolExecutor(4) as threads:
+        assert np.array_equal(list(threads.map(read, files * 5)), expected * 5)
 
 
 def test_a_profile_in_several_segments_is_joined():

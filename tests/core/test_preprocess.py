@@ -5,7 +5,9 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from timm.data.transforms_factory import transforms_imagenet_eval
 
+from convserve import read_image
 from convserve.errors import ImageError
+from convserve.imaging import preprocess
 from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ResizeRule
 from kit import encode, scene
@@ -39,7 +41,7 @@ def test_a_turned_image_is_cropped_where_the_upright_one_is(orientation):
 def test_fine_detail_averages_out_instead_of_aliasing(format):
     checkerboard = (255 * (np.indices((1000, 1000)).sum(axis=0) % 2)).astype(np.uint8)
     pixels = to_pixels(encode(checkerboard, format), ResizeRule(height=224, width=224))
-    assert np.abs(pixels - 127.5).max() < 4
+    assert np.abs(pixels - 127.5).max() <= 1.5
 
 
 @given(
@@ -69,3 +71,23 @@ def test_every_kind_of_source_gives_the_same_pixels(tmp_path):
 def test_arrays_that_could_be_misread_are_refused(pixels):
     with pytest.raises(ImageError, match="must be uint8"):
         to_pixels(pixels, ResizeRule(height=8, width=8))
+
+
+@pytest.mark.real_data
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"format": "JPEG", "quality": 90},
+        {"format": "JPEG", "quality": 90, "progressive": True},
+        {"format": "PNG", "compress_level": 0},
+        {"format": "WEBP", "method": 0},
+    ],
+    ids=["JPEG", "progressive", "PNG", "WebP"],
+)
+def test_camera_photos_are_half_a_grey_level_from_a_full_decode(real_data, options, monkeypatch):
+    rule = ResizeRule(height=224, width=224, crop_fraction=0.95)
+    files = [encode(read_image(path.read_bytes()), **options) for path in real_data("photos").glob("*.jpg")]
+    shrunk = np.array([to_pixels(file, rule) for file in files], int)
+    monkeypatch.setattr(preprocess, "HEADROOM", 100)
+    assert len(files) == 6
+    assert np.abs(shrunk - [to_pixels(file, rule) for file in files]).mean() < 0.6

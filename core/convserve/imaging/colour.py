@@ -28,6 +28,11 @@ def rescale_transparent_colour(image: Image.Image) -> None:
                 image.info["transparency"] = tuple(sample >> 8 for sample in key)
 
 
+def is_flat(image: Image.Image) -> bool:
+    """Whether `flatten` has nothing to do."""
+    return image.mode in _MODES.values() and not image.has_transparency_data
+
+
 def flatten(image: Image.Image) -> Image.Image:
     """The image with 8 bits a sample and no transparency, in its own colour space: mode L, RGB or CMYK."""
     if image.mode in ("I", "F"):

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 
 from convserve.imaging.cicp import Cicp
 
+# Far more than any camera writes. They bound the Python loops, which hold the GIL.
+_MAX_ITEMS, _MAX_EXTENTS, _MAX_UNITS = 10_000, 32, 1024
+
 
 def png_chunks(data: bytes) -> dict[bytes, bytes]:
     """The first cICP and eXIf chunk. The latter may follow the pixels."""
@@ -30,7 +33,7 @@ def nclx(data: bytes) -> Cicp | None:
     properties = dict(enumerate(_boxes(groups[b"ipco"]), start=1))
     fields, colours = _Fields(groups[b"ipma"]), {}
     index_bytes = 2 if fields.flags & 1 else 1
-    for _ in range(fields.take(4)):
+    for _ in fields.count(4, _MAX_ITEMS):
         item = fields.take(4 if fields.version else 2)
         for _ in range(fields.take(1)):
             index = fields.take(index_bytes) % (1 << 8 * index_bytes - 1)  # the top bit says "essential"
@@ -68,9 +71,16 @@ class _Fields:
             raise ValueError("its header is cut short")
         return int.from_bytes(field)
 
+    def count(self, size: int, most: int) -> range:
+        if (count := self.take(size)) > most:
+            raise ValueError(f"its header lists {count} parts; the limit is {most}")
+        return range(count)
+
 
 def _boxes(body: memoryview) -> Iterator[tuple[bytes, memoryview]]:
-    while len(body) >= 8:
+    for _ in range(_MAX_ITEMS):
+        if len(body) < 8:
+            return
         size, name = struct.unpack_from(">I4s", body)
         start, end = (16, int.from_bytes(body[8:16])) if size == 1 else (8, size or len(body))
         yield name, body[start:end]
@@ -99,12 +109,12 @@ def _contents(meta: dict[bytes, memoryview], data: bytes) -> Iterator[tuple[int,
     fields = _Fields(meta[b"iloc"])
     (offset_bytes, length_bytes), (base_bytes, index_bytes) = divmod(fields.take(1), 16), divmod(fields.take(1), 16)
     id_bytes = 4 if fields.version > 1 else 2
-    for _ in range(fields.take(id_bytes)):
+    for _ in fields.count(id_bytes, _MAX_ITEMS):
         item = fields.take(id_bytes)
         store = meta[b"idat"] if fields.version and fields.take(2) & 15 == 1 else memoryview(data)
         fields.take(2)  # which file holds the data
         base, extents = fields.take(base_bytes), []
-        for _ in range(fields.take(2)):
+        for _ in fields.count(2, _MAX_EXTENTS):
             fields.take(index_bytes if fields.version else 0)
             start, length = base + fields.take(offset_bytes), fields.take(length_bytes)
             extents.append(store[start : start + length if length else None])
@@ -115,11 +125,11 @@ def _contents(meta: dict[bytes, memoryview], data: bytes) -> Iterator[tuple[int,
 
 def _is_whole_hevc(extents: list[memoryview]) -> bool:
     """Whether these are units that each start with their length, and one of them is a slice of an image."""
-    at, has_slice = 0, False
+    at, units, has_slice = 0, 0, False
     for extent in extents:
         while at + 4 < len(extent):
             length = int.from_bytes(extent[at : at + 4])
-            if length < 2:
+            if length < 2 or (units := units + 1) > _MAX_UNITS:
                 return False
             has_slice |= extent[at + 4] >> 1 < 32
             at += 4 + length

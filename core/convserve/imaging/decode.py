@@ -85,8 +85,12 @@ def decode(data: bytes, enough: Size | None, max_megapixels: float, reserve: Res
         frame = frames.open_frame(data, format)
         check_size(frame.width, frame.height, max_megapixels)
         return _decode_frame(frame, enough, reserve)
-    except (ConvserveError, MemoryError):
+    except (ConvserveError, MemoryError, ImportError):  # none of them is the file's fault
         raise
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):  # a GIF far larger than it says
+        raise ImageTooLargeError(
+            f"the image is over the limit of {max_megapixels:g} megapixels (--max-megapixels)"
+        ) from None
     except Exception as error:  # on damaged files the libraries raise a dozen unrelated types
         raise ImageError(f"the {format} image is truncated or damaged: {' '.join(str(error).split())}") from None
 

@@ -7,6 +7,7 @@ None of Pillow's or pillow-heif's settings is left changed, as the program aroun
 import contextlib
 import functools
 import io
+import math
 import os
 import re
 import struct
@@ -23,7 +24,9 @@ from convserve.cpus import cpu_budget
 from convserve.imaging import colour, containers
 from convserve.imaging.cicp import Cicp
 
-_LARGE_SIDE = 512  # from here on libvips gains more than it costs to set up, and than it spends on each row
+# From these sizes on, libvips gains more than it spends on setting up and on each row.
+_LARGE_PNG_SIDE, _LARGE_WEBP_PIXELS = 512, 1_000_000
+_LONGEST_PNG_SIDE = 1_000_000  # beyond it, libvips would call a file damaged that is only too large
 STRIP_PIXELS = 1 << 17  # small enough to stay in the CPU's cache
 _SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
@@ -37,7 +40,7 @@ _SIGNATURES = {
 }
 _settings_lock = threading.Lock()
 _threads = functools.cache(cpu_budget)
-_first_process_to_read_webp = functools.cache(os.getpid)
+_first_process_to_read_large_webp = functools.cache(os.getpid)
 
 
 class Reduced(NamedTuple):
@@ -73,7 +76,7 @@ def open_frame(data: bytes, format: str) -> Frame:
         case "HEIF":
             return _open_heif(data)
         case "GIF":
-            return _open_with_vips("gif", data, full_size_bytes=13)
+            return _open_gif(data)
         case "BMP":
             from PIL.BmpImagePlugin import BmpImageFile
 
@@ -85,9 +88,8 @@ def from_pillow(image: Image.Image, full_size_bytes: int = 16) -> Frame:
     """`full_size_bytes` is the most that its reader holds for each pixel."""
 
     def decode(shrink: int) -> Reduced:
-        colour.rescale_transparent_colour(image)
         image.load()
-        if image.width * image.height <= STRIP_PIXELS:
+        if colour.is_flat(image) or image.width * image.height <= STRIP_PIXELS:
             return Reduced(_flat_pixels(image, shrink), (shrink, shrink))
         return _in_strips(image.size, shrink, strip)
 
@@ -112,12 +114,14 @@ def _open_jpeg(data: bytes) -> Frame:
 
 def _open_png(data: bytes) -> Frame:
     width, height, _, _, interlaced = struct.unpack_from(">IIHH?", data, 16)
-    if min(width, height) >= _LARGE_SIDE:
+    if min(width, height) >= _LARGE_PNG_SIDE and max(width, height) <= _LONGEST_PNG_SIDE:
         frame = _open_with_vips("png", data, full_size_bytes=9 if interlaced else 0)
     else:
         from PIL.PngImagePlugin import PngImageFile
 
-        frame = from_pillow(PngImageFile(io.BytesIO(data)))
+        image = PngImageFile(io.BytesIO(data))
+        colour.rescale_transparent_colour(image)
+        frame = from_pillow(image)
     chunks = containers.png_chunks(data)
     if len(codes := chunks.get(b"cICP", b"")) == 4:  # it outranks an ICC profile
         frame = frame._replace(profile=Cicp(codes[0], codes[1], full_range=bool(codes[3])))
@@ -125,18 +129,17 @@ def _open_png(data: bytes) -> Frame:
 
 
 def _open_webp(data: bytes) -> Frame:
-    if _first_process_to_read_webp() != os.getpid():  # libvips would wait for threads that a fork left behind
+    # Lossless pixels and transparency are held at full size. Only lossy pixels shrink as they are decoded.
+    frame = _open_with_vips("webp", data, full_size_bytes=1 if data[12:16] == b"VP8 " else 7)
+    is_small = frame.width * frame.height < min(_LARGE_WEBP_PIXELS, Image.MAX_IMAGE_PIXELS or math.inf)
+    # For WebP alone libvips starts a thread, and in a forked process it would wait for that thread for ever.
+    if is_small or _first_process_to_read_large_webp() != os.getpid():
         from PIL.WebPImagePlugin import WebPImageFile
 
         return from_pillow(WebPImageFile(io.BytesIO(data)), full_size_bytes=24)
-    # Lossless pixels and transparency are held at full size. Only lossy pixels shrink as they are decoded.
-    open_webp = functools.partial(_open_with_vips, "webp", data, 1 if data[12:16] == b"VP8 " else 7)
-    frame = open_webp(",memory=true")  # rather than a temporary file
 
     def decode(shrink: int) -> Reduced:
-        if min(frame.width, frame.height) < _LARGE_SIDE:
-            return frame.decode(shrink)
-        small = open_webp(f",memory=true,scale={1 / shrink}")
+        small = _open_with_vips("webp", data, 0, f",scale={1 / shrink},memory=true")  # not in a temporary file
         return Reduced(small.decode(1).pixels, (frame.width / small.width, frame.height / small.height))
 
     return frame._replace(decode=decode)
@@ -171,6 +174,17 @@ def _open_heif(data: bytes) -> Frame:
     return Frame(
         width, height, None, _profile(image.info), width * height * 24, decode
     )  # libheif turns the image upright
+
+
+def _open_gif(data: bytes) -> Frame:
+    from PIL.GifImagePlugin import GifImageFile
+
+    class FirstFrameOnly(GifImageFile):
+        """Making ready for the next frame would take a full-size copy, under Pillow's size limit."""
+
+        disposal_method = property(lambda self: 0, lambda self, method: None)
+
+    return from_pillow(FirstFrameOnly(io.BytesIO(data)), full_size_bytes=2)
 
 
 def _open_tiff(data: bytes) -> Frame:

@@ -29,7 +29,7 @@ class LazyImage:
     """An image whose rows are decoded as they are asked for, which must be from the top down."""
 
     def __init__(self, format: str, data: bytes, options: str = "") -> None:
-        """Read the header with the loader for this one format: png, gif or webp."""
+        """Read the header with the loader for this one format: png or webp."""
         self._data = data  # libvips reads it in place
         source, result = _value(b"VipsSource"), _value(b"VipsImage")
         in_memory = _owned(lib.vips_source_new_from_memory(ffi.from_buffer(data), len(data)))
