@@ -1,6 +1,7 @@
 """Reading and editing ONNX graphs. An edit works on a clone, which shares the weights that it leaves alone."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 from onnx_ir.passes import common as passes
+
+from convserve.model.subgraphs import extract
 
 Floats = NDArray[np.float32]
 
@@ -78,3 +81,13 @@ def name_of(value: ir.Value | None) -> str:
     name = value.name if value else None
     assert name  # `editable` and `tidy` name everything
     return name
+
+
+def up_to(model: ir.Model, tensors: Sequence[str]) -> ir.Model:
+    """The part of the model that computes these inner tensors, with them as its outputs."""
+    return ir.from_proto(extract(ir.to_proto(model), tensors))
+
+
+def serialised(model: ir.Model) -> bytes:
+    content: bytes = ir.to_proto(model).SerializeToString()
+    return content

@@ -6,13 +6,12 @@ from typing import Self
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME, OUTPUT_NAME
-from convserve.model.subgraphs import downstream, extract, serialised
+from convserve.model.subgraphs import downstream, extract
 from convserve.report.graph import Step
 from convserve.report.trace import Trace
 from convserve.runtime.classifier import Classifier
@@ -29,7 +28,7 @@ OCCLUSION_WORK_S = 10
 
 
 def open_part(model: onnx.ModelProto, output: str, fed: dict[str, int] | None = None) -> InferenceSession:
-    return open_session(serialised(extract(ir.from_proto(model), [output], fed)))
+    return open_session(extract(model, [output], fed).SerializeToString())
 
 
 class ClassActivation:

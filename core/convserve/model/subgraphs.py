@@ -4,66 +4,60 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx
-import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnx import helper, numpy_helper
 
 from convserve.model.card import OUTPUT_NAME
-from convserve.model.file import ModelSource, read_model
 
 
 class Cascade(NamedTuple):
     """Each stage is a whole model, from the cascade's input to probabilities."""
 
-    first: ir.Model
+    first: onnx.ModelProto
     threshold: float  # where the first stage's best class leads the next by less, the second stage answers
-    second: ir.Model
+    second: onnx.ModelProto
 
 
-def extract(model: ir.Model, outputs: Sequence[str], fed: Mapping[str, int] | None = None) -> ir.Model:
-    """The part of `model` that computes the tensors `outputs`. It shares its weights with `model`.
+def extract(
+    model: onnx.ModelProto,
+    outputs: Sequence[str],
+    fed: Mapping[str, int] | None = None,
+    inner: onnx.GraphProto | None = None,
+) -> onnx.ModelProto:
+    """The part of `model`, or of a graph `inner` to it, that computes the tensors `outputs`.
 
     `fed` names tensors, with their ONNX types, that become further inputs instead of being computed.
     """
-    model = model.clone()
-    graph, values = model.graph, ir.convenience.create_value_mapping(model.graph)
-    graph.outputs[:] = [values[name] for name in outputs]
-    for name, dtype in (fed or {}).items():
-        values[name].name = f"{name}/unused"
-        graph.inputs.append(ir.val(name, ir.DataType(dtype)))
-        values[name].replace_all_uses_with(graph.inputs[-1], replace_graph_outputs=True)
-    model.ir_version = max(4, model.ir_version)  # before version 4, constants had to be inputs as well
-    return RemoveUnusedNodesPass()(model).model
+    graph, fed = inner or model.graph, fed or {}
+    needed, nodes = set(outputs), []
+    for node in reversed(graph.node):
+        if needed.intersection(node.output).difference(fed):
+            nodes.append(node)
+            needed.update(filter(None, (*node.input, *subgraph_reads(node))))
+    # Before IR version 4, constants had to be inputs as well.
+    part = onnx.ModelProto(ir_version=max(4, model.ir_version), opset_import=model.opset_import)
+    stored = {weight.name for weight in model.graph.initializer}
+    part.graph.name = "part"
+    part.graph.node.extend(reversed(nodes))
+    part.graph.input.extend(value for value in model.graph.input if value.name not in stored)
+    part.graph.input.extend(helper.make_tensor_value_info(name, dtype, None) for name, dtype in fed.items())
+    part.graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
+    part.graph.initializer.extend(weight for weight in graph.initializer if weight.name in needed)
+    return part
 
 
-def split_cascade(source: ModelSource) -> Cascade:
-    """Undo the joining of two networks by `optimize`, which ends in an If whose first branch is the second network."""
-    model = ir.from_proto(read_model(source))
-    last = {node.op_type: node for node in model.graph}
-    guesses, threshold = last["TopK"].inputs[0], last["Less"].inputs[1]
-    assert guesses is not None
-    assert threshold is not None
-    assert threshold.const_value is not None
-    first = extract(model, [str(guesses.name)])
-
-    branch = last["If"].attributes["then_branch"].as_graph()
-    unsure, answers = branch[0].outputs[0], branch[-1].inputs[2]  # of its GatherND, and into its ScatterND
-    assert answers is not None
-    unsure.replace_all_uses_with(model.graph.inputs[0])
-    nodes, weights = list(branch)[1:-1], list(branch.initializers.values())
-    branch.initializers.clear()
-    branch.remove(nodes)
-    model.graph.extend(nodes)
-    for weight in weights:
-        model.graph.register_initializer(weight)
-    model.graph.outputs[:] = [answers]
-    second = RemoveUnusedNodesPass()(model).model
-    first.graph.outputs[0].name = answers.name = OUTPUT_NAME
-    return Cascade(first, float(threshold.const_value.numpy()), second)
-
-
-def serialised(model: ir.Model) -> bytes:
-    content: bytes = ir.to_proto(model).SerializeToString()
-    return content
+def split_cascade(model: onnx.ModelProto) -> Cascade:
+    """Undo the joining of two networks by `optimize`, which ends in an If that holds the second. This edits `model`."""
+    last = {node.op_type: node for node in model.graph.node}
+    (threshold,) = (weight for weight in model.graph.initializer if weight.name == last["Less"].input[1])
+    (branch,) = (attribute.g for attribute in last["If"].attribute if attribute.name == "then_branch")
+    gather, *_, scatter = branch.node  # one picks the unsure images, and the other puts their answers in place
+    gather.op_type = "Identity"
+    del gather.input[1:]
+    first, second = extract(model, last["TopK"].input[:1]), extract(model, scatter.input[2:], inner=branch)
+    for stage in (first, second):
+        stage.graph.node.append(helper.make_node("Identity", [stage.graph.output[0].name], [OUTPUT_NAME]))
+        stage.graph.output[0].CopyFrom(model.graph.output[0])
+    return Cascade(first, float(numpy_helper.to_array(threshold)), second)
 
 
 def subgraph_reads(node: onnx.NodeProto) -> Iterator[str]:

@@ -44,10 +44,11 @@ class Networks(NamedTuple):
     def of(cls, model: ModelSource, is_cascade: bool) -> "Networks":
         if not is_cascade:
             return cls([model])
-        from convserve.model.subgraphs import serialised, split_cascade  # onnx is slow to import
+        from convserve.model.file import read_model  # onnx is slow to import
+        from convserve.model.subgraphs import split_cascade
 
-        first, threshold, second = split_cascade(model)
-        return cls([serialised(first), serialised(second)], threshold)
+        first, threshold, second = split_cascade(read_model(model))
+        return cls([first.SerializeToString(), second.SerializeToString()], threshold)
 
     def on_openvino(self, streams: int = 1, threads: int = 1) -> list[Session]:
         with ThreadPoolExecutor(streams * threads) as pool:

@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import sys
+import threading
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -14,6 +15,7 @@ from convserve.imaging.decode import Pixels
 from convserve.runtime.session import ModelSource, Probabilities
 
 _CONVERTER = "openvino.tools.ovc"
+_importing = threading.Lock()
 _PRECISIONS = {"f32": "fp32", "f16": "fp16"}
 
 
@@ -25,7 +27,8 @@ class OpenVinoSession:
     """
 
     def __init__(self, model: ModelSource, streams: int = 1, threads: int = 1) -> None:
-        core = _core()
+        with _importing:
+            core = _core()
         # Pinning would put every server on a host onto the same cores. Hyper-threads count as cores in a quota.
         settings = {"NUM_STREAMS": streams, "INFERENCE_NUM_THREADS": streams * threads}
         settings |= {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}

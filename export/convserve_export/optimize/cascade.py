@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 
 from convserve.errors import ModelError
 from convserve.imaging.decode import Pixels
-from convserve.model.subgraphs import serialised
 from convserve.report import layer_report
 from convserve.runtime.cascade import margins
 from convserve.runtime.session import Probabilities
 from convserve.terminal import note
-from convserve_export.graph_edits import Floats, input_shape
+from convserve_export.graph_edits import Floats, input_shape, serialised
 from convserve_export.optimize.cascade_graph import Size, join, seen_by
 from convserve_export.optimize.inference import BATCH, predict, predict_with, sessions_for, time_models
 from convserve_export.optimize.passes.tokens import at_resolution, patch_size

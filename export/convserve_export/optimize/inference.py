@@ -12,12 +12,12 @@ from convserve.cpus import cpu_budget
 from convserve.errors import DeviceError, ModelError, one_line
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME
-from convserve.model.subgraphs import serialised
 from convserve.runtime.devices import Device, Engine
 from convserve.runtime.engines import Networks, seconds_per_image
 from convserve.runtime.openvino_session import OpenVinoSession
 from convserve.runtime.parallel import map_in_order
 from convserve.runtime.session import InferenceSession, Session, open_session
+from convserve_export.graph_edits import serialised
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -9,13 +9,12 @@ from convserve.errors import DeviceError, ModelError
 from convserve.imaging.decode import Pixels
 from convserve.model.card import Stage
 from convserve.model.file import ModelSource
-from convserve.model.subgraphs import extract
 from convserve.report import layer_report
 from convserve.runtime.agreement import divergences
 from convserve.runtime.devices import Device
 from convserve.runtime.session import Probabilities
 from convserve.terminal import note, progress
-from convserve_export.graph_edits import name_of
+from convserve_export.graph_edits import name_of, up_to
 from convserve_export.optimize.comparison import FASTER
 from convserve_export.optimize.inference import BATCH, Engines, predict, time_models
 from convserve_export.optimize.passes.channels import drop_dead_channels, equalise, smooth
@@ -124,7 +123,7 @@ def _with_int8_stem(start: Variant, stems: dict[str, ir.Model | None], network: 
 
     def front(model: ir.Model) -> ir.Model:
         second = layers_and_projections(model)[1]
-        return Quantiser(extract(model, [name_of(second.node.outputs[0])]), network.pixels[:2]).build()
+        return Quantiser(up_to(model, [name_of(second.node.outputs[0])]), network.pixels[:2]).build()
 
     options = {step: model for step, model in stems.items() if model is not None}
     step = _winner("int8 stem", front(start.model), {step: front(model) for step, model in options.items()}, network)

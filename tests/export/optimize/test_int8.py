@@ -4,9 +4,8 @@ import onnx_ir as ir
 import onnxruntime
 import pytest
 
-from convserve.model.subgraphs import extract
 from convserve.runtime.agreement import divergences
-from convserve_export.graph_edits import editable
+from convserve_export.graph_edits import editable, up_to
 from convserve_export.optimize.inference import predict
 from convserve_export.optimize.passes.calibration import Moments, Range
 from convserve_export.optimize.passes.int8 import Quantiser
@@ -103,8 +102,8 @@ def test_the_worst_case_for_saturation_comes_out_right(network, pictures):
 
     white = np.full((1, 24, 24, 3), 255, np.uint8)
     model = fold_stem(network(all_largest), blocks=True)
-    int8 = extract(Quantiser(model, np.concatenate([white, pictures(3)])).build(), ["pool"])
-    expected = predict(extract(model, ["pool"]), white)
+    int8 = up_to(Quantiser(model, np.concatenate([white, pictures(3)])).build(), ["pool"])
+    expected = predict(up_to(model, ["pool"]), white)
     np.testing.assert_allclose(predict(int8, white), expected, atol=expected.max() / 100)
     np.testing.assert_allclose(predict(int8, white), without_integer_kernels(int8, white), atol=expected.max() / 200)
 
@@ -115,14 +114,14 @@ def test_a_tiny_filter_with_a_large_bias_does_not_overflow(network, pictures):
         weights["inner.b"][0] = 5
 
     int8 = Quantiser(network(shrink), pictures(8)).build()
-    np.testing.assert_allclose(predict(extract(int8, ["relu1"]), pictures(2))[:, 0], 5, atol=0.01)
+    np.testing.assert_allclose(predict(up_to(int8, ["relu1"]), pictures(2))[:, 0], 5, atol=0.01)
 
 
 @pytest.mark.parametrize(("name", "width"), [("inner", 16), ("inner", 144), ("grouped", 16)])
 def test_rounding_beats_the_nearest_weight_and_has_no_mean_error(network, pictures, name, width):
     model = network(width=width)
     layer = next(layer for layer in layers_of(model) if layer.name == name)
-    inputs = predict(extract(model, [layer.input.name]), pictures(32))
+    inputs = predict(up_to(model, [layer.input.name]), pictures(32))
     patches = layer.patches(inputs, 64 * 32, np.random.default_rng(0))
     moments = Moments(layer)
     moments.add(patches)

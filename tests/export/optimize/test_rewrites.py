@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from convserve.model.subgraphs import extract
+from convserve_export.graph_edits import up_to
 from convserve_export.optimize.inference import predict
 from convserve_export.optimize.passes.channels import drop_dead_channels, equalise
 from convserve_export.optimize.passes.stem import fold_stem
@@ -30,9 +30,9 @@ def assert_same_output(one, other, pixels):
 @pytest.mark.parametrize("stem", STEMS, ids=str)
 def test_a_folded_stem_gives_the_same_activations(network, pictures, stem, blocks):
     model, pixels = network(**stem), pictures(3, shape=stem.get("shape", (24, 24, 3)))
-    expected = predict(extract(model, ["stem"]), pixels)
+    expected = predict(up_to(model, ["stem"]), pixels)
     folded = fold_stem(model, blocks)
-    np.testing.assert_allclose(predict(extract(folded, ["stem"]), pixels), expected, atol=1e-4)
+    np.testing.assert_allclose(predict(up_to(folded, ["stem"]), pixels), expected, atol=1e-4)
     assert "Mul" not in {node.op_type for node in folded.graph}
     assert (layers_and_projections(folded)[0].strides == [1, 1]) == blocks
 
@@ -80,7 +80,7 @@ def test_equalising_evens_out_channels_and_keeps_the_output(network, pictures):
         weights["outer.w"][:, 0] /= 100
 
     def spread(model):
-        peaks = predict(extract(model, ["relu1"]), pixels).max(axis=(0, 2, 3))
+        peaks = predict(up_to(model, ["relu1"]), pixels).max(axis=(0, 2, 3))
         return peaks.max() / np.median(peaks)
 
     model, pixels = network(skew), pictures(16)

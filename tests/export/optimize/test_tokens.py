@@ -7,13 +7,12 @@ import timm
 import torch
 
 from convserve.model.card import ModelCard, ResizeRule
-from convserve.model.subgraphs import extract, serialised
 from convserve.report import layer_report
 from convserve.runtime import openvino_session
 from convserve.runtime.agreement import divergences
 from convserve_export.from_torch.exporter import export
 from convserve_export.from_torch.source import TorchSource
-from convserve_export.graph_edits import editable
+from convserve_export.graph_edits import editable, serialised, up_to
 from convserve_export.optimize.cascade import lower_resolutions
 from convserve_export.optimize.inference import predict
 from convserve_export.optimize.passes.channels import smooth
@@ -85,7 +84,7 @@ def test_a_lower_resolution_resamples_the_position_embedding(vit, pixels):
 @pytest.mark.parametrize("stem", [lambda model: model, fold_stem, lambda model: fold_stem(model, blocks=True)])
 def test_openvino_gets_an_int8_transformers_tokens_right_with_an_open_batch_too(vit, pixels, stem):
     int8 = Quantiser(stem(vit), pixels).build()
-    tokens = extract(int8, [next(n for n in int8.graph if n.op_type == "LayerNormalization").inputs[0].name])
+    tokens = up_to(int8, [next(n for n in int8.graph if n.op_type == "LayerNormalization").inputs[0].name])
     core = openvino_session._core()
     compiled = core.compile_model(core.read_model(serialised(tokens)), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     expected = predict(tokens, pixels)

@@ -7,8 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from convserve.imaging.decode import Pixels
-from convserve.model.subgraphs import extract
-from convserve_export.graph_edits import Floats, name_of
+from convserve_export.graph_edits import Floats, name_of, up_to
 from convserve_export.optimize.inference import full_batches, in_parallel, run, session_for
 from convserve_export.optimize.passes.weight_layers import WeightLayer
 
@@ -87,7 +86,7 @@ def observe(
     names = sorted({*tensors, *(name_of(layer.input) for layer in layers)})
     if not names:
         return {}, {}
-    session = session_for(extract(model, names))
+    session = session_for(up_to(model, names))
     chunks = full_batches(pixels, 2)  # a transformer's tensors may have the batch on any axis
 
     def summarise(index: int) -> tuple[list[Range], list[Floats]]:

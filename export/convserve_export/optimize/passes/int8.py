@@ -118,7 +118,10 @@ def _activated(node: ir.Node) -> ir.Value:
 
 
 def _pixels_under(tensor: ir.Value) -> ir.Value | None:
-    """The uint8 tensor that `tensor` is a cast of, if any."""
+    """The uint8 pixels, in any order, that `tensor` is a cast of, if it is one. There is nothing to round in those."""
     node = tensor.producer()
     source = node.inputs[0] if node is not None and node.op_type == "Cast" else None
-    return source if source is not None and source.dtype == ir.DataType.UINT8 else None
+    origin = source
+    while origin is not None and (move := origin.producer()) and move.op_type in ("Transpose", "Reshape"):
+        origin = move.inputs[0]
+    return source if origin is not None and origin.is_graph_input() else None

@@ -3,8 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from convserve.model.subgraphs import extract
-from convserve_export.graph_edits import Floats, add_node, input_shape, name_of, tidy
+from convserve_export.graph_edits import Floats, add_node, input_shape, name_of, tidy, up_to
 from convserve_export.optimize.inference import predict
 from convserve_export.optimize.passes.weight_layers import WeightLayer, layers_of
 
@@ -39,7 +38,6 @@ def fold_stem(model: ir.Model, blocks: bool = False) -> ir.Model | None:
     if weight.shape[2:] == (1, 1) and strides == [1, 1] and not any(pads):
         return _as_projection(model, stem, pixels, weight[:, :, 0, 0], mean)
     pixels = add_node(graph, "Transpose", pixels, perm=[0, 3, 1, 2])
-    pixels.dtype = ir.DataType.UINT8  # tells the quantiser that there is nothing to round
     planes = add_node(graph, "Cast", pixels, to=ir.DataType.FLOAT)
     if any(pads):  # zero padding stands for the mean, which therefore cannot move into the bias
         planes, mean = add_node(graph, "Sub", planes, mean[:, None, None]), 0 * mean
@@ -55,7 +53,6 @@ def fold_stem(model: ir.Model, blocks: bool = False) -> ir.Model | None:
 def _as_projection(model: ir.Model, stem: WeightLayer, pixels: ir.Value, weight: Floats, mean: Floats) -> ir.Model:
     """Patches that do not overlap, as a transformer's, are a plain matrix product. In int8 that gives floats."""
     graph = model.graph
-    pixels.dtype = ir.DataType.UINT8
     product = add_node(graph, "MatMul", add_node(graph, "Cast", pixels, to=ir.DataType.FLOAT), weight.T, name=stem.name)
     bias = (stem.bias - weight.astype(np.float64) @ mean).astype(np.float32)
     planes = add_node(graph, "Transpose", add_node(graph, "Add", product, bias), perm=[0, 3, 1, 2])
@@ -69,7 +66,7 @@ def _normalisation(model: ir.Model, stem: WeightLayer, shape: tuple[int, int, in
     """Each channel's mean and scale, if the stem reads (pixels - mean) * scale. Probed, as exporters' nodes vary."""
     probes = np.random.default_rng(0).integers(0, 256, (4, *shape), np.uint8)
     probes[0], probes[1] = 0, 255
-    seen = predict(extract(model, [name_of(stem.input)]), probes)
+    seen = predict(up_to(model, [name_of(stem.input)]), probes)
     if seen.shape != probes.transpose(0, 3, 1, 2).shape:
         return None
     black, white = seen[:2, :, 0, 0].astype(np.float64)
