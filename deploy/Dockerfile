@@ -18,9 +18,13 @@ COPY pyproject.toml constraints.txt deploy/slim ./
 ARG DEVICE=cpu
 # The package's extras, comma-separated. "train" makes a training image.
 ARG EXTRAS=grpc,otel
+# yes adds the openvino extra, a second CPU engine that is taken for the models that it runs faster.
+ARG OPENVINO=no
 # The project is installed without its code here, so that a change of code leaves this layer as it is.
 # onnxruntime and onnxruntime-gpu own the same import name, so one has to make way.
 RUN case "$DEVICE" in cpu | cuda) ;; *) echo "DEVICE is '$DEVICE'; choose cpu or cuda" >&2; exit 1 ;; esac \
+    && case "$OPENVINO" in yes) EXTRAS="${EXTRAS:+$EXTRAS,}openvino" ;; no) ;; \
+        *) echo "OPENVINO is '$OPENVINO'; choose yes or no" >&2; exit 1 ;; esac \
     && touch README.md \
     && pip install --no-compile ".[$EXTRAS]" \
     && pip uninstall --yes convserve \
@@ -42,7 +46,7 @@ COPY loadtests/convserve_loadtests loadtests/convserve_loadtests
 RUN pip install --no-compile --no-deps --no-warn-script-location --root /project . \
     && cp -a /project/opt/convserve /opt \
     && /opt/convserve/bin/python -E -X pycache_prefix=/project/opt/convserve/bytecode -c \
-        'import convserve.cli, convserve_service.command, convserve_service.server.startup, uvloop'
+        'import convserve.cli, convserve_service.command, uvloop; from convserve_service.server import startup, supervisor'
 COPY deploy/healthcheck.py /project/opt/convserve/
 # A model file, or a folder of them, within the checkout.
 ARG MODEL=core/convserve/bundled/cifar10.onnx

@@ -15,6 +15,8 @@ from pathlib import Path
 import pytest
 from packaging.utils import canonicalize_name
 
+from convserve import Classifier
+from convserve_service.server.startup import SAMPLE_IMAGE
 from deploy.programs import CHECKOUT, DEPLOY, free_ports, run, running
 from kit import Server, colour_folders, colour_model, encode, multipart, plain, scene, serving, wait_for
 
@@ -141,7 +143,7 @@ def test_the_image_classifies_as_a_plain_user_and_drains_on_sigterm(image, real_
     photo = max(real_data("photos").glob("*.jp*g"), key=lambda file: file.stat().st_size)
     with image.serving(tmp_path / "log", {"CONVSERVE_DRAIN_DELAY_S": 3}) as server:
         answers = [server.post("/predict", file.read_bytes()).json["predictions"][0]["label"] for file in ships]
-        assert answers.count("ship") >= 15
+        assert answers == [ranking[0].label for ranking in Classifier().predict(ships)]
         # Nothing may need a temporary file: not a large form, and not what is imported on first use.
         assert server.post("/predict", *multipart(photo.read_bytes())).status == 200
         assert [server.get(path).status for path in ("/", "/report", "/docs", "/metrics")] == [200] * 4
@@ -196,6 +198,15 @@ def test_a_model_is_baked_in_by_one_argument(builder, tmp_path):
     with builder.build(MODEL="runs/my run/colours.onnx").serving(tmp_path / "log") as server:
         assert [model["name"] for model in server.get("/models").json["models"]] == ["colours"]
         assert server.post("/predict", plain("blue")).json["predictions"][0]["label"] == "blue"
+
+
+@pytest.mark.real_data
+def test_one_argument_adds_openvino_and_slimming_leaves_it_whole(builder, tmp_path):
+    image = builder.build(OPENVINO="yes")
+    print(f"{image.megabytes() - builder.open('base').megabytes():.0f} MB over the base")
+    with image.serving(tmp_path / "log", {"CONVSERVE_ENGINE": "openvino", "CONVSERVE_GRPC_PORT": 0}) as server:
+        assert server.get("/models/cifar10").json["engine"] == "openvino"
+        assert server.post("/predict", SAMPLE_IMAGE.read_bytes()).json["predictions"][0]["label"] == "ship"
 
 
 @pytest.mark.soak

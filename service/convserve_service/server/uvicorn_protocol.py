@@ -157,19 +157,6 @@ class Connection(HttpToolsProtocol):
             if self.scope["method"] == "POST":
                 self.cycle.transport = self._joining  # type: ignore[assignment]
 
-    def on_body(self, body: bytes) -> None:
-        """uvicorn copies each piece twice, and stops reading after a large one. Most bodies are a single piece."""
-        cycle = self.cycle
-        if cycle.response_complete:
-            return
-        if not cycle.body:
-            cycle.body = body  # type: ignore[assignment]
-            cycle.message_event.set()
-            return
-        if isinstance(cycle.body, bytes):
-            cycle.body = bytearray(cycle.body)
-        super().on_body(body)
-
     def on_message_complete(self) -> None:
         self._in_body = False
         if self._timer:
@@ -181,7 +168,7 @@ class Connection(HttpToolsProtocol):
         self._active = True
         if self.pipeline:
             super().on_response_complete()
-        else:  # all that uvicorn would do, but for setting a keep-alive timer after every request
+        else:  # all that uvicorn would do, but for a timer after every request, which costs a light model 4%
             self.flow.resume_reading()
 
     def _close_if_idle(self) -> None:
