@@ -93,8 +93,7 @@ class ModelStore:
         self.cores = cores
         for model in self._loaded.values():
             model.classifier = model.classifier.with_cores(cores)
-            model.classifier.warm_up()
-        release_freed_memory()
+            _warm_up(model.classifier)
 
     def load(self, file: ModelFile, block: int) -> Entry:
         """As the first process to load `file`. It is served once a catalog lists it."""
@@ -135,7 +134,7 @@ class ModelStore:
         try:
             classifier = Classifier(file.path, device, self.cores or self._settings.cores, engine)
             if self.cores:
-                classifier.warm_up()
+                _warm_up(classifier)
         except ModuleNotFoundError:  # the command names the extra
             raise
         except Exception as error:  # whatever a file does, the server must outlive it
@@ -145,3 +144,9 @@ class ModelStore:
         metrics = ModelMetrics(self._counters.block(block), classifier)
         self._loaded[block] = ServedModel(file.name, file.version, classifier, metrics)
         return classifier
+
+
+def _warm_up(classifier: Classifier) -> None:
+    release_freed_memory()  # what loading left, such as the engine that lost, or the next session would add to it
+    classifier.warm_up()
+    release_freed_memory()
