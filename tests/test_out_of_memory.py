@@ -90,6 +90,16 @@ def test_12_megapixels_are_decoded_within_the_estimate(format, mode, options, mo
     image = scene().convert("RGBA")
     image.putalpha(scene().getchannel(0))
     image.convert(mode).resize((4000, 3000), Image.NEAREST).save(tmp_path / "large", format, **options)
-    output = subprocess.check_output([sys.executable, "-c", MEASURED_DECODE, tmp_path / "large"], timeout=120)
-    used, estimate = map(int, output.split())
+    assert_decoded_within(most_mb, tmp_path / "large")
+
+
+def test_a_png_is_never_held_whole(tmp_path):
+    Image.new("RGB", (10_000, 7_500), "blue").save(tmp_path / "large.png", compress_level=1)
+    assert_decoded_within(90, tmp_path / "large.png")
+
+
+def assert_decoded_within(most_mb, path):
+    used, estimate = map(
+        int, subprocess.check_output([sys.executable, "-c", MEASURED_DECODE, path], timeout=120).split()
+    )
     assert used <= min(estimate, most_mb * 1e6)

@@ -171,9 +171,8 @@ def _open_heif(data: bytes) -> Frame:
         samples = memoryview(image.data)[top * image.stride :]
         return Image.frombytes(image.mode, (image.size[0], rows), samples, "raw", image.mode, image.stride)
 
-    return Frame(
-        width, height, None, _profile(image.info), width * height * 24, decode
-    )  # libheif turns the image upright
+    # No EXIF, since libheif turns the image upright.
+    return Frame(width, height, None, _profile(image.info), width * height * 24, decode)
 
 
 def _open_gif(data: bytes) -> Frame:
@@ -217,8 +216,12 @@ def _in_strips(size: tuple[int, int], shrink: int, strip: Callable[[int, int], I
     """Flatten and shrink a few rows at a time, so that neither needs a full-size copy."""
     width, height = size
     rows = shrink * max(1, STRIP_PIXELS // (width * shrink))
-    parts = [_flat_pixels(strip(top, min(rows, height - top)), shrink) for top in range(0, height, rows)]
-    return Reduced(np.concatenate(parts), (shrink, shrink))
+    for top in range(0, height, rows):
+        part = _flat_pixels(strip(top, min(rows, height - top)), shrink)
+        if top == 0:  # a list of parts would lie between the freed strips, and keep the heap from reusing them
+            pixels = np.empty((-(-height // shrink), *part.shape[1:]), np.uint8)
+        pixels[top // shrink :][: len(part)] = part
+    return Reduced(pixels, (shrink, shrink))
 
 
 def _flat_pixels(image: Image.Image, shrink: int) -> NDArray[np.uint8]:

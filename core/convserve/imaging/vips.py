@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 _UCHAR = 0  # of VipsBandFormat. The loaders that we call give this or 16 bits
 _ALL_LOG_LEVELS = -4
-_CACHED_ROWS = 2048  # more than libvips keeps of the rows that it has decoded
+_CACHED_ROWS = 1536  # more than libvips keeps of the rows that it has decoded
 
 
 @ffi.def_extern()  # type: ignore[untyped-decorator]
@@ -45,11 +45,13 @@ class LazyImage:
         finally:
             lib.vips_object_unref_outputs(ffi.cast("VipsObject *", call))
         self._image, self._reference = ffi.cast("VipsImage *", lib.g_value_get_object(result)), result
+        self._region = _owned(lib.vips_region_new(self._image))  # one for all strips: each new one fragments the heap
         self.width, self.height, self.bands = (
             int(lib.g_value_get_int(self._field(name))) for name in (b"width", b"height", b"bands")
         )
         self._sample_bytes = 1 if lib.g_value_get_enum(self._field(b"format")) == _UCHAR else 2
-        self.cache_bytes = min(self.height, _CACHED_ROWS) * self.width * self.bands * self._sample_bytes
+        # Twice, for the gaps that they leave in the heap.
+        self.cache_bytes = 2 * min(self.height, _CACHED_ROWS) * self.width * self.bands * self._sample_bytes
 
     def metadata(self, name: bytes) -> bytes | None:
         if not lib.vips_image_get_typeof(self._image, name):
@@ -59,8 +61,10 @@ class LazyImage:
 
     def rows(self, top: int, count: int) -> NDArray[np.uint8]:
         """[count, width, bands], with 16 bits scaled to 8."""
-        region, size = _owned(lib.vips_region_new(self._image)), ffi.new("size_t *")
-        buffer = ffi.buffer(_owned(lib.vips_region_fetch(region, 0, top, self.width, count, size), lib.g_free), size[0])
+        size = ffi.new("size_t *")
+        buffer = ffi.buffer(
+            _owned(lib.vips_region_fetch(self._region, 0, top, self.width, count, size), lib.g_free), size[0]
+        )
         samples = np.frombuffer(buffer, np.uint8) if self._sample_bytes == 1 else np.frombuffer(buffer, np.uint16) >> 8
         return samples.astype(np.uint8, copy=False).reshape(count, self.width, self.bands)
 
