@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from convserve import Classifier
-from convserve.datasets import class_samples
+from convserve.datasets import read_dataset
 from convserve.evaluation import evaluate
 from convserve_training.config import TrainOptions
 from convserve_training.run import train
@@ -35,5 +35,8 @@ def test_one_epoch_on_the_original_fashion_mnist_files(tmp_path):
 
 def test_the_bundled_model_is_as_good_as_its_card_says(real_data):
     classifier = Classifier(engine="onnxruntime")
-    result, stated = evaluate(classifier, class_samples(real_data("cifar10") / "test")), classifier.card.accuracy
+    result, stated = (
+        evaluate(classifier, read_dataset(real_data("cifar10") / "test").scoring_samples),
+        classifier.card.accuracy,
+    )
     assert (result.top1, result.confidence) == pytest.approx((stated.top1, stated.confidence), abs=3e-4)

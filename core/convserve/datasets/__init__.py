@@ -10,7 +10,7 @@ from convserve.datasets.label_tables import read_table
 from convserve.datasets.samples import Dataset, Sample, class_indices
 from convserve.errors import DataError
 
-__all__ = ["Dataset", "Sample", "UnlabelledError", "class_indices", "class_samples", "image_files", "read_dataset"]
+__all__ = ["Dataset", "Sample", "UnlabelledError", "class_indices", "image_files", "read_dataset"]
 
 
 def read_dataset(data: Path, classes: Collection[str] = (), class_depth: int | None = None) -> Dataset:
@@ -24,7 +24,3 @@ def read_dataset(data: Path, classes: Collection[str] = (), class_depth: int | N
         raise DataError(f"{data} does not exist; give a folder, a CSV file, or the name cifar10 or fashion-mnist")
     splits = originals.read(data) or (read_folders(data, classes, class_depth) if data.is_dir() else read_table(data))
     return Dataset(data.resolve().name, splits)
-
-
-def class_samples(folder: Path) -> list[Sample]:
-    return read_dataset(folder).scoring_samples
