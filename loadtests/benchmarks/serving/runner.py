@@ -93,9 +93,8 @@ class RowRunner:
                         result |= self._score(server, self.models.data / self.row.scoring_images)
                 rounded = {name: round(value, 3) for name, value in figures.items()}
                 result["rounds"].append({"engine": engine, **rounded})
-                self.say(
-                    f"{self.name}, round {number + 1} of {rounds}: {entrant.server} on {engine}: {spelled(rounded)}"
-                )
+                who = f"{entrant.server} on {engine}, from a {result['source']}"
+                self.say(f"{self.name}, round {number + 1} of {rounds}: {who}: {spelled(rounded)}")
         return results
 
     def _peer_file(self, engine: str) -> Path:
