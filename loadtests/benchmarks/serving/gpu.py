@@ -14,6 +14,7 @@ import typer
 
 from benchmarks.serving.measures import closed_loop
 from benchmarks.serving.model_files import NETWORKS, ModelFiles
+from benchmarks.serving.rows import PLAIN_INSTALL
 from benchmarks.serving.servers import Entrant, running
 from convserve.datasets import image_files
 from convserve.imaging.preprocess import to_pixels
@@ -37,7 +38,10 @@ def main(
 ) -> None:
     """Check ResNet-18 on a GPU against PyTorch on the CPU, then time it beside eager PyTorch and plain FastAPI."""
     models, files = ModelFiles(WORK / "bench", WORK / "data"), [file.read_bytes() for file in image_files(images)]
-    classifier, source = Classifier(models.ours(NETWORK), device), load_timm(NETWORKS[NETWORK].timm_name)
+    classifier, source = (
+        Classifier(models.ours(NETWORK), device, engine="onnxruntime"),
+        load_timm(NETWORKS[NETWORK].timm_name),
+    )
     classifier.warm_up()
     rule = classifier.card.resize
     pixels = np.array([to_pixels(file, rule) for file in files[:64]])
@@ -55,7 +59,7 @@ def main(
     in_process = {name: {len(batch): _rate(run, batch, seconds) for batch in batches} for name, run in runs.items()}
 
     entrants = [
-        Entrant("convserve", models.ours(NETWORK), {"device": device}),
+        Entrant("convserve", models.ours(NETWORK), PLAIN_INSTALL | {"device": device}),
         Entrant("fastapi", models.plain(NETWORK), models.preprocessing(NETWORK) | {"WORKERS": 1, "DEVICE": device}),
     ]
     rates: dict[str, list[float]] = {entrant.server: [] for entrant in entrants}
