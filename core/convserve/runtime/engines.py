@@ -50,19 +50,16 @@ class Networks(NamedTuple):
         first, threshold, second = split_cascade(read_model(model))
         return cls([first.SerializeToString(), second.SerializeToString()], threshold)
 
-    def on_openvino(self, streams: int = 1, threads: int = 1) -> list[Session]:
-        with ThreadPoolExecutor(streams * threads) as pool:
-            return list(pool.map(lambda graph: OpenVinoSession(graph, streams, threads), self.graphs))
-
-    def checked_on_openvino(self, reference: Session, pixels: Pixels, streams: int) -> list[tuple[Session, Session]]:
+    def on_openvino(self, reference: Session, pixels: Pixels, streams: int) -> list[tuple[Session, OpenVinoSession]]:
         """Each network on onnxruntime and on OpenVINO. `reference` is the whole model's. Raises if they disagree."""
-        with ThreadPoolExecutor(1) as meanwhile:
-            compiling = meanwhile.submit(self.on_openvino, streams)
+        with ThreadPoolExecutor(len(self.graphs)) as meanwhile:
+            compiling = meanwhile.map(lambda graph: OpenVinoSession(graph, streams), self.graphs)
             references = [reference] if self.threshold is None else list(map(OnnxRuntimeSession, self.graphs))
             expected = [each.run(pixels) for each in references]
-        for session, output in zip(compiling.result(), expected, strict=True):
+        pairs = list(zip(references, compiling, strict=True))
+        for (_, session), output in zip(pairs, expected, strict=True):
             check_agreement(session.run, pixels, output)
-        return list(zip(references, compiling.result(), strict=True))
+        return pairs
 
     def joined(self, sessions: Sequence[Session]) -> Session:
         return sessions[0] if self.threshold is None else CascadeSession(sessions[0], self.threshold, sessions[1])
@@ -127,7 +124,7 @@ def _on_cpu(path: Path, card: ModelCard, reference: OnnxRuntimeSession, engine: 
         return replace(plain, notes=(advice,)) if has_bf16() else plain
     try:
         networks = Networks.of(path, card.is_cascade)
-        pairs = networks.checked_on_openvino(reference, pixels, cores)
+        pairs = networks.on_openvino(reference, pixels, cores)
     except (DeviceError, ModelError) as error:
         if engine == "openvino":
             raise DeviceError(f"engine openvino was asked for, but {path} cannot run on it: {error}") from None
@@ -140,11 +137,8 @@ def _on_cpu(path: Path, card: ModelCard, reference: OnnxRuntimeSession, engine: 
         if after > CLEARLY_FASTER * before:
             return plain
 
-    def with_threads(threads: int) -> Session:
-        again = Networks.of(path, card.is_cascade)  # kept, a cascade's graphs would hold a copy of its weights
-        return again.joined(again.on_openvino(threads=threads))
-
-    return Backend("cpu", "openvino", networks.joined([session for _, session in pairs]), with_threads)
+    sessions, join = [session for _, session in pairs], networks._replace(graphs=()).joined  # graphs hold weights
+    return Backend("cpu", "openvino", join(sessions), lambda cores: join([one.with_threads(cores) for one in sessions]))
 
 
 def _suitable_device(card: ModelCard, reference: OnnxRuntimeSession) -> tuple[Device, str | None]:

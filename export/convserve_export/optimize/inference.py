@@ -78,7 +78,9 @@ def sessions_for(
     if "openvino" in engines:
         with contextlib.suppress(DeviceError, ModelError):
             networks = Networks.of(serialised(model), is_cascade)
-            pairs = networks.checked_on_openvino(sessions["onnxruntime"], pixels[:BATCH], _threads())
+            pairs = networks.on_openvino(sessions["onnxruntime"], pixels[:BATCH], _threads())
+            for _, session in pairs:  # now, or the first timings would include it
+                session.add_streams()
             sessions["openvino"] = networks.joined([session for _, session in pairs])
     return sessions
 
