@@ -15,7 +15,7 @@ import pytest
 from convserve import Classifier
 from convserve.errors import DeviceError, ModelError
 from convserve.model.card import Optimization
-from convserve.runtime import engines, session
+from convserve.runtime import engines, openvino_session, session
 from convserve.runtime.agreement import check_agreement
 from convserve.runtime.openvino_session import OpenVinoSession
 from kit import colour_folders, colour_model, colour_probabilities, convserve, plain
@@ -68,13 +68,30 @@ def test_every_thread_gets_its_own_answers_from_openvino(colours):
     )
 
     def ask(shade):
-        return classifier.run(np.full((3, 8, 8, 3), shade, np.uint8), alone=True)
+        return classifier.run(np.full((5, 8, 8, 3), shade, np.uint8), alone=True)
 
     with ThreadPoolExecutor(6) as threads:
         for shade, rows in zip(shades * 8, threads.map(ask, shades * 8), strict=True):
-            np.testing.assert_allclose(rows, [colour_probabilities(shade)] * 3, atol=0.01)
+            np.testing.assert_allclose(rows, [colour_probabilities(shade)] * 5, atol=0.01)
     with pytest.raises(ModelError, match=r"takes uint8 \[8, 8, 3\]"):
         classifier.run(np.zeros((1, 8, 8, 1), np.uint8))
+
+
+@pytest.mark.parametrize("groups_are_wrong", [False, True])
+def test_groups_of_images_run_together_only_if_that_gives_the_same_answers(colours, monkeypatch, groups_are_wrong):
+    infer, sizes = openvino_session._infer, []
+
+    def watched(request, pixels):
+        sizes.append(size := request.get_input_tensor().shape[0])
+        return np.roll(infer(request, pixels), int(groups_are_wrong and size > 1), axis=1)
+
+    monkeypatch.setattr(openvino_session, "_infer", watched)
+    shades = [(25 * level, 100, 0) for level in range(10)]
+    pixels, openvino = np.array([np.full((8, 8, 3), shade, np.uint8) for shade in shades]), OpenVinoSession(colours, 2)
+    openvino.add_all_streams(pixels)
+    sizes.clear()
+    np.testing.assert_allclose(openvino.run(pixels), list(map(colour_probabilities, shades)), atol=0.01)
+    assert sizes == ([1] if groups_are_wrong else [4, 1])
 
 
 def test_a_cascade_on_openvino_sends_each_image_to_the_same_stage(monkeypatch):

@@ -21,7 +21,7 @@ from convserve.runtime.session import ModelSource, OnnxRuntimeSession, Session, 
 
 # Under this cost for one image, batches on onnxruntime leave too little to gain to be worth OpenVINO's memory.
 WORTH_OPENVINO_S = 0.001
-CLEARLY_FASTER = 0.95  # nearer than this, the choice would change from one start to the next
+CLEARLY_FASTER = 0.98  # a smaller gain is lost in the timing noise
 TIMING_S = 0.05  # for each network and engine
 
 
@@ -131,8 +131,7 @@ def _on_cpu(path: Path, card: ModelCard, reference: OnnxRuntimeSession, engine: 
         return replace(plain, notes=(f"{path.name} runs on onnxruntime, because OpenVINO cannot run it: {error}.",))
     if engine == "auto":
         shares = [stage.share for stage in card.stages or ()] or [1.0]
-        batch = pixels[: max(1, int(TIMING_S / 2 / cost_s))]  # only a quick model gains from a batch
-        times = [seconds_per_image(pair, batch) for pair in pairs]
+        times = [seconds_per_image(pair, pixels[:1]) for pair in pairs]
         before, after = (sum(share * pair[side] for share, pair in zip(shares, times, strict=True)) for side in (0, 1))
         if after > CLEARLY_FASTER * before:
             return plain

@@ -4,92 +4,139 @@ import contextlib
 import copy
 import functools
 import importlib
-import itertools
 import os
 import sys
 import threading
-from queue import Empty, SimpleQueue
+from collections.abc import Iterator
+from queue import SimpleQueue
 from typing import Any, Self
 
 import numpy as np
 
-from convserve.errors import ModelError, one_line
+from convserve.errors import DeviceError, ModelError
 from convserve.imaging.decode import Pixels
+from convserve.runtime.agreement import check_agreement
 from convserve.runtime.memory import release_freed_memory
 from convserve.runtime.session import ModelSource, Probabilities
 
+_Example = tuple[Pixels, Probabilities]
+
+GROUP = 4
 _CONVERTER = "openvino.tools.ovc"
 _importing = threading.Lock()
 _PRECISIONS = {"f32": "fp32", "f16": "fp16"}
 
 
 class OpenVinoSession:
-    """Up to `streams` runs at once, on `threads` cores each, at the precision that OpenVINO prefers for this CPU.
+    """Up to `streams` runs at once, on one core each, at the precision that OpenVINO prefers for this CPU.
 
-    The graph is compiled for one image. That is 5 to 25% faster than an open batch size, and larger fixed batches
-    gain little more. Each stream is a compiled copy that runs on its caller's thread, as handing every image to
-    OpenVINO's own threads costs a tenth of a light model's rate. A copy is added whenever a run has to wait for one.
+    Fixed shapes are 5 to 25% faster than an open batch size, so the graph is compiled for one image, and for a group
+    of four, which saves up to a tenth more. It starts with one stream for one image, and adds the others in the
+    background as runs could use them.
     """
 
-    def __init__(self, model: ModelSource, streams: int = 1, threads: int = 1) -> None:
+    def __init__(self, model: ModelSource, streams: int = 1) -> None:
         with _importing:
-            self._core = _core()
-        try:
-            self._graph = self._core.read_model(model if isinstance(model, bytes) else os.fspath(model))
-            self._graph.reshape([1, *(side.get_length() for side in list(self._graph.input().partial_shape)[1:])])
-        except RuntimeError as error:
-            raise ModelError(_cause(error)) from None
-        number_type = self._start(streams, threads).get_property("INFERENCE_PRECISION_HINT").get_type_name()
+            core = _core()
+        with _as_model_error():
+            self._graph = core.read_model(model if isinstance(model, bytes) else os.fspath(model))
+        self._singles, self._groups = _Streams(self._graph, 1, streams), _Streams(self._graph, GROUP, streams)
+        self._singles.add()
         quantised = any(node.get_type_name() == "FakeQuantize" for node in self._graph.get_ops())
-        self.precision: str = "int8" if quantised else _PRECISIONS.get(number_type, number_type)
+        self.precision = "int8" if quantised else self._singles.precision
 
     def with_threads(self, threads: int) -> Self:
         """One stream of the same graph, on more cores."""
         other = copy.copy(self)
-        other._start(1, threads)
+        other._singles, other._groups = _Streams(self._graph, 1, 1, threads), _Streams(self._graph, GROUP, 0)
+        other._singles.add()
         return other
 
-    def add_streams(self, most: int | None = None) -> None:
-        """Compile those that are still missing, or only so many."""
-        for _ in itertools.islice(iter(lambda: self._missing.acquire(blocking=False), False), most):
-            with contextlib.suppress(ModelError, MemoryError):  # the streams that there are go on serving
-                self._add_stream()
-            release_freed_memory()
+    def add_all_streams(self, pixels: Pixels) -> None:
+        """Now, for a caller that will time it."""
+        group = np.resize(pixels, (GROUP, *pixels.shape[1:]))
+        while self._singles.try_adding() or self._groups.try_adding((group, self._singles.run(group))):
+            pass
 
     def run(self, pixels: Pixels) -> Probabilities:
+        grouped = len(pixels) // GROUP * GROUP
+        if grouped and self._groups.has_idle():
+            parts = (self._groups, pixels[:grouped]), (self._singles, pixels[grouped:])
+            return np.concatenate([streams.run(part) for streams, part in parts if len(part)])
+        if not self._singles.has_idle():
+            self._singles.add_later()
+        output = self._singles.run(pixels)
+        if grouped:
+            self._groups.add_later((pixels[:GROUP].copy(), output[:GROUP].copy()))
+        return output
+
+
+class _Streams:
+    """Up to `most` compiled copies of a graph, for one batch size.
+
+    Each runs on its caller's thread. Handing every image to OpenVINO's own threads costs a tenth of a light model's
+    rate, and callers that share one copy may be dealt the same stream, and queue.
+    """
+
+    def __init__(self, graph: Any, batch: int, most: int, threads: int = 1) -> None:
+        self._graph, self._batch, self._missing, self._threads = graph, batch, most, threads
+        self._idle: SimpleQueue[Any] = SimpleQueue()
+        self._adding = threading.Lock()
+        self.precision = ""
+
+    def has_idle(self) -> bool:
+        return not self._idle.empty()
+
+    def run(self, pixels: Pixels) -> Probabilities:
+        request = self._idle.get()
         try:
-            request = self._idle.get_nowait()
-        except Empty:
-            threading.Thread(target=self.add_streams, args=(1,), name="openvino-stream").start()
-            request = self._idle.get()
-        try:
-            image, rows = request.get_input_tensor().data, []
-            if pixels.shape[1:] != image.shape[1:] or pixels.dtype != image.dtype:
-                raise ModelError(f"it takes uint8 {list(image.shape[1:])}, not {pixels.dtype} {list(pixels.shape[1:])}")
-            for one in pixels:
-                image[0] = one
-                rows.append(request.infer()[0])
-        except RuntimeError as error:
-            raise ModelError(_cause(error)) from None
+            return _infer(request, pixels)
         finally:
             self._idle.put(request)
-        return np.concatenate(rows)
 
-    def _start(self, streams: int, threads: int) -> Any:
-        self._threads, self._missing = threads, threading.Semaphore(streams - 1)
-        self._idle: SimpleQueue[Any] = SimpleQueue()
-        return self._add_stream()
-
-    def _add_stream(self) -> Any:
+    def add(self, example: _Example | None = None) -> None:
+        """Compile one more. Raises if that fails, or if it does not give the `example`'s output."""
+        self._missing -= 1
         # Pinning would put every server on a host onto the same cores. Hyper-threads count as cores in a quota.
         settings = {"NUM_STREAMS": 1, "INFERENCE_NUM_THREADS": self._threads}
         settings |= {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}
-        try:
-            compiled = self._core.compile_model(self._graph, "CPU", settings)
-            self._idle.put(compiled.create_infer_request())
-        except RuntimeError as error:
-            raise ModelError(_cause(error)) from None
-        return compiled
+        with _as_model_error():
+            graph = self._graph.clone()  # it shares the weights
+            graph.reshape([self._batch, *(side.get_length() for side in list(graph.input().partial_shape)[1:])])
+            compiled = _core().compile_model(graph, "CPU", settings)
+            request = compiled.create_infer_request()
+        if example:
+            check_agreement(functools.partial(_infer, request), *example)
+        number_type = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        self.precision = _PRECISIONS.get(number_type, number_type)
+        self._idle.put(request)
+
+    def try_adding(self, example: _Example | None = None) -> bool:
+        """False if none is missing. After a failure none is, and those that there are go on serving."""
+        with self._adding:
+            if not self._missing:
+                return False
+            try:
+                self.add(example)
+            except (ModelError, DeviceError, MemoryError):
+                self._missing = 0
+        release_freed_memory()
+        return True
+
+    def add_later(self, example: _Example | None = None) -> None:
+        if self._missing and not self._adding.locked():
+            threading.Thread(target=self.try_adding, args=(example,), name="openvino-stream").start()
+
+
+def _infer(request: Any, pixels: Pixels) -> Probabilities:
+    batch, rows = request.get_input_tensor().data, []
+    if pixels.shape[1:] != batch.shape[1:] or pixels.dtype != batch.dtype:
+        raise ModelError(f"it takes uint8 {list(batch.shape[1:])}, not {pixels.dtype} {list(pixels.shape[1:])}")
+    with _as_model_error():
+        for start in range(0, len(pixels), len(batch)):
+            batch[:] = pixels[start : start + len(batch)]
+            rows.append(request.infer()[0])
+    return np.concatenate(rows)
 
 
 @functools.cache
@@ -111,7 +158,10 @@ def _core() -> Any:
     return importlib.import_module("openvino").Core()
 
 
-def _cause(error: RuntimeError) -> str:
-    """Its messages begin with the places in its source that they passed through."""
-    lines = [line for line in str(error).splitlines() if not line.startswith("Exception from")]
-    return one_line(RuntimeError(" ".join(lines)))[:300]
+@contextlib.contextmanager
+def _as_model_error() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # its messages begin with the places in its source that they passed through
+        lines = [line.strip() for line in str(error).splitlines() if not line.startswith("Exception from")]
+        raise ModelError(" ".join(filter(None, lines))[:300]) from None

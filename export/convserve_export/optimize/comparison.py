@@ -5,7 +5,6 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-FASTER = 0.98  # a smaller gain than this is lost in the timing noise
 _Z = 1.96
 
 

@@ -14,7 +14,7 @@ from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME
 from convserve.runtime.devices import Device, Engine
 from convserve.runtime.engines import Networks, seconds_per_image
-from convserve.runtime.openvino_session import OpenVinoSession
+from convserve.runtime.openvino_session import GROUP, OpenVinoSession
 from convserve.runtime.parallel import map_in_order
 from convserve.runtime.session import InferenceSession, Session, open_session
 from convserve_export.graph_edits import serialised
@@ -78,9 +78,9 @@ def sessions_for(
     if "openvino" in engines:
         with contextlib.suppress(DeviceError, ModelError):
             networks = Networks.of(serialised(model), is_cascade)
-            pairs = networks.on_openvino(sessions["onnxruntime"], pixels[:BATCH], _threads())
-            for _, session in pairs:  # now, or the first timings would include it
-                session.add_streams()
+            pairs = networks.on_openvino(sessions["onnxruntime"], pixels[: GROUP - 1], _threads())
+            for _, session in pairs:
+                session.add_all_streams(pixels)
             sessions["openvino"] = networks.joined([session for _, session in pairs])
     return sessions
 
@@ -90,14 +90,16 @@ def time_models(models: Sequence[ir.Model], engines: Engines, pixels: Pixels) ->
     sessions: list[Session] = []
     for model in models:
         reference = _AnySession(session_for(model))
-        for engine in engines:
+        sessions.append(reference)
+        if "openvino" in engines:
             try:
-                sessions.append(OpenVinoSession(serialised(model)) if engine == "openvino" else reference)
+                sessions.append(OpenVinoSession(serialised(model)))
             except ModelError:
                 sessions.append(reference)
     for session in sessions:  # a first run sets up memory
         session.run(pixels[:1])
-    return np.reshape(seconds_per_image(sessions, pixels[:BATCH], _TIMING_S), (len(models), len(engines)))
+    batch = pixels[: GROUP - 1]  # more would have OpenVINO compile for groups while it is being timed
+    return np.reshape(seconds_per_image(sessions, batch, _TIMING_S), (len(models), len(engines)))
 
 
 class _AnySession:

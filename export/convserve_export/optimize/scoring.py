@@ -12,8 +12,9 @@ from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import Accuracy, ModelCard, VariantResult
 from convserve.runtime.agreement import divergences
 from convserve.runtime.devices import Device, Engine
+from convserve.runtime.engines import CLEARLY_FASTER
 from convserve.terminal import note, progress
-from convserve_export.optimize.comparison import FASTER, kept_share, wilson_interval
+from convserve_export.optimize.comparison import kept_share, wilson_interval
 from convserve_export.optimize.data import OptimizeData
 from convserve_export.optimize.inference import Engines, batches_for, in_parallel, sessions_for
 from convserve_export.optimize.variants import Variant
@@ -113,7 +114,7 @@ def choose(
 
     timed = sorted((each for each in trials if engine in ("auto", each.engine)), key=lambda each: each.ms_per_image)
     baseline = next((trial for trial in timed if trial.name == original.name), original)
-    faster = [trial for trial in timed if trial.ms_per_image < FASTER * baseline.ms_per_image]
+    faster = [trial for trial in timed if trial.ms_per_image < CLEARLY_FASTER * baseline.ms_per_image]
     passed = [trial for trial in faster if trial.name in exact or (can_tell and share(trial) >= required)]
     best, remark = next(iter(passed), baseline), ""
     if best.name not in exact and not is_safe(best):

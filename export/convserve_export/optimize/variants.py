@@ -12,10 +12,10 @@ from convserve.model.file import ModelSource
 from convserve.report import layer_report
 from convserve.runtime.agreement import divergences
 from convserve.runtime.devices import Device
+from convserve.runtime.engines import CLEARLY_FASTER
 from convserve.runtime.session import Probabilities
 from convserve.terminal import note, progress
 from convserve_export.graph_edits import name_of, up_to
-from convserve_export.optimize.comparison import FASTER
 from convserve_export.optimize.inference import BATCH, Engines, predict, time_models
 from convserve_export.optimize.passes.channels import drop_dead_channels, equalise, smooth
 from convserve_export.optimize.passes.fp16 import SUMMING, Fp16Converter
@@ -135,7 +135,7 @@ def _winner(subject: str, plain: ir.Model, options: dict[str, ir.Model], network
         return None
     # The mean over the engines, as the file may be served by either.
     before, *times = time_models([plain, *options.values()], network.engines, network.pixels).mean(axis=1)
-    best = list(options)[np.argmin(times)] if min(times) < FASTER * before else None
+    best = list(options)[np.argmin(times)] if min(times) < CLEARLY_FASTER * before else None
     for step, seconds in zip(options, times, strict=True):
         verdict = "kept" if step == best else "not kept"
         note(f"  {subject}, {step}: {1e3 * before:.3g} -> {1e3 * seconds:.3g} ms, {verdict}")
