@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -22,15 +23,15 @@ from convserve_export.optimize.inference import BATCH, predict, predict_with, se
 from convserve_export.optimize.passes.tokens import at_resolution, patch_size
 from convserve_export.optimize.variants import Network, Variant, stage_of, variants_of
 
-# The part of the allowed loss that each cascade may spend on the calibration images. Two are enough: the more
+# The part of the allowed loss that each cascade may spend on the calibration images. They are few: the more
 # thresholds are scored, the likelier it is that one passes by luck.
-_BUDGETS = {"cautious cascade": 1 / 3, "cascade": 1.0}
+_BUDGETS = {"cautious cascade": 1 / 3, "middling cascade": 2 / 3, "cascade": 1.0}
 # When two models differ, the original is not always the right one. The other's opinion counts for this much.
 _SECOND_OPINION = 0.25
 
 
-# The shares of the input's side at which a network is tried as its own first stage: 128, 160 and 176 pixels of 224.
-_SIDE_SHARES = (4 / 7, 5 / 7, 11 / 14)
+# The shares of the input's side at which a network is tried as its own first stage: 128 to 176 pixels of 224.
+_SIDE_SHARES = (8 / 14, 9 / 14, 10 / 14, 11 / 14)
 _SMALLEST_SIDE = 96  # a smaller input has too little detail to spare, and costs little anyway
 
 
@@ -94,10 +95,10 @@ def cascades(
     def rough_cost(view: _View) -> float:
         """As a share of the full network's, if time follows the number of pixels."""
         losses = expected_losses(reference, view.guesses, labelled)
-        cut = lowest_threshold(margins(view.guesses), losses, 0 * losses, (1 - required) / 2)
+        cut = lowest_threshold(margins(view.guesses), losses, 0 * losses, (1 - required) * 2 / 3)
         return view.seen.size / pixels.size + (cut[1] if cut else 1)
 
-    first, crop, seen, guesses = min((_best_view(each, doubled, labelled) for each in firsts), key=rough_cost)
+    first, crop, seen, guesses = min((view for each in firsts for view in _views(each, doubled)), key=rough_cost)
     note(f"Calibrating the first stage, {first.name}")
 
     def measured(variants: list[Variant], inputs: Pixels, exact: Probabilities) -> list[_Measured]:
@@ -164,8 +165,8 @@ def lowest_threshold(
     return threshold, float(np.mean(sureness < threshold))
 
 
-def _best_view(first: FirstStage, network: Network, labelled: bool) -> _View:
-    """The crop on which `first` is least often sure and wrong.
+def _views(first: FirstStage, network: Network) -> Iterator[_View]:
+    """`first` on a crop of its own size, on the whole image, and between the two.
 
     Shrinking keeps all of an image; cropping keeps the scale that the network has learnt.
     """
@@ -173,11 +174,6 @@ def _best_view(first: FirstStage, network: Network, labelled: bool) -> _View:
     least = np.minimum(input_shape(first.model)[:2], full)
     probes = seen_by(first.model, (full[0], full[1]), network.pixels[:BATCH])
     *_, quickest = sessions_for(first.model, network.engines, probes).values()
-    views = []
     for height, width in sorted({tuple(size.tolist()) for size in (least, (least + full) // 2, full)}, reverse=True):
         seen = seen_by(first.model, (height, width), network.pixels)
-        views.append(_View(first, (height, width), seen, predict_with(quickest, seen)))
-    return min(
-        views,
-        key=lambda view: float(expected_losses(network.reference, view.guesses, labelled) @ margins(view.guesses)),
-    )
+        yield _View(first, (height, width), seen, predict_with(quickest, seen))
