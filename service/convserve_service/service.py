@@ -25,9 +25,7 @@ from convserve_service.telemetry.shared_counters import SharedCounters
 class Service:
     """For one of `workers` processes. `store` holds its models already, and they are warm."""
 
-    def __init__(
-        self, settings: Settings, counters: SharedCounters, store: ModelStore, workers: int = 1
-    ) -> None:
+    def __init__(self, settings: Settings, counters: SharedCounters, store: ModelStore, workers: int = 1) -> None:
         self.settings, self.store, self.workers = settings, store, workers
         self.stopping = False
         self.tracing = None

@@ -18,7 +18,7 @@ from convserve.runtime.cascade import margins
 from convserve.runtime.session import Probabilities
 from convserve.terminal import note
 from convserve_export.graph_edits import Floats, input_shape, serialised
-from convserve_export.optimize.cascade_graph import Size, join, seen_by
+from convserve_export.optimize.cascade_graph import HeightWidth, join, seen_by
 from convserve_export.optimize.inference import BATCH, predict, predict_with, sessions_for, time_models
 from convserve_export.optimize.passes.tokens import at_resolution, patch_size
 from convserve_export.optimize.variants import Network, Variant, stage_of, variants_of
@@ -45,7 +45,7 @@ class _View(NamedTuple):
     """A first stage on one crop of the calibration images."""
 
     first: FirstStage
-    crop: Size
+    crop: HeightWidth
     seen: Pixels
     guesses: Probabilities
 

@@ -8,10 +8,10 @@ from convserve.model.card import INPUT_NAME, OUTPUT_NAME
 from convserve_export.graph_edits import add_node, input_shape, name_of, tidy
 from convserve_export.optimize.inference import predict
 
-Size = tuple[int, int]  # height and width
+HeightWidth = tuple[int, int]
 
 
-def join(first: ir.Model, crop: Size, threshold: float, second: ir.Model) -> ir.Model:
+def join(first: ir.Model, crop: HeightWidth, threshold: float, second: ir.Model) -> ir.Model:
     """`first` sees the middle `crop` of each image. `second` answers, image by image, where the margin of
     `first` is under `threshold`, and does not run at all for a batch without such an image.
     """
@@ -39,12 +39,12 @@ def join(first: ir.Model, crop: Size, threshold: float, second: ir.Model) -> ir.
     return tidy(model)
 
 
-def seen_by(first: ir.Model, crop: Size, pixels: Pixels) -> Pixels:
+def seen_by(first: ir.Model, crop: HeightWidth, pixels: Pixels) -> Pixels:
     """What `first` gets to see of `pixels` inside a cascade."""
     return predict(tidy(_front(first, pixels.shape[1:], crop)), pixels)
 
 
-def _front(first: ir.Model, shape: tuple[int, ...], crop: Size) -> ir.Model:
+def _front(first: ir.Model, shape: tuple[int, ...], crop: HeightWidth) -> ir.Model:
     """A model from images of `shape` to the input of `first`."""
     image = ir.val(INPUT_NAME, ir.DataType.UINT8, ["N", *shape])
     graph = ir.Graph([image], [], nodes=[], opset_imports=dict(first.opset_imports), name="cascade")

@@ -24,7 +24,7 @@ from convserve_training.run import train
 QUANTISE = Path(__file__).parent / "peers" / "quantise.py"
 
 
-class Network(NamedTuple):
+class Architecture(NamedTuple):
     timm_name: str = ""  # the tiny network has none, and is trained here
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
@@ -32,12 +32,12 @@ class Network(NamedTuple):
 
 
 NETWORKS = {
-    "resnet18": Network("timm/resnet18.a1_in1k"),
+    "resnet18": Architecture("timm/resnet18.a1_in1k"),
     # NNCF's default mode leaves this one with a top-1 below 1%, and is no faster.
-    "vit": Network("timm/vit_small_patch16_224.augreg_in21k_ft_in1k", (0.5,) * 3, (0.5,) * 3, "transformer"),
-    "mobilenetv3": Network("timm/mobilenetv3_large_100.ra_in1k"),
-    "efficientnet": Network("timm/efficientnet_b0.ra_in1k"),
-    "tiny": Network(),
+    "vit": Architecture("timm/vit_small_patch16_224.augreg_in21k_ft_in1k", (0.5,) * 3, (0.5,) * 3, "transformer"),
+    "mobilenetv3": Architecture("timm/mobilenetv3_large_100.ra_in1k"),
+    "efficientnet": Architecture("timm/efficientnet_b0.ra_in1k"),
+    "tiny": Architecture(),
 }
 
 

@@ -27,7 +27,7 @@ class Defaults(NamedTuple):
     erase: float = 0.0
 
 
-class Input(NamedTuple):
+class NetworkInput(NamedTuple):
     rule: ResizeRule
     mean: list[float]  # for each channel, on a 0 to 1 scale
     std: list[float]
@@ -48,7 +48,7 @@ class Family(abc.ABC):
     def build(self, rule: ResizeRule, classes: int) -> nn.Sequential:
         """The network as a run starts. Its last module is the Linear `head`."""
 
-    def input(self, size: Size | None, preview: Preview) -> Input:
+    def input(self, size: Size | None, preview: Preview) -> NetworkInput:
         """One channel if the images are grey, and their own mean and deviation."""
         size = size or self.input_size(preview.typical_size)
         if min(size) < self.smallest_px:
@@ -58,7 +58,7 @@ class Family(abc.ABC):
         seen = preview.pixels(size)
         rule = ResizeRule(width=size[0], height=size[1], channels=1 if seen.shape[-1] == 1 else 3)
         mean, std = seen.mean(axis=(0, 1, 2)) / 255, seen.std(axis=(0, 1, 2)).clip(min=1) / 255
-        return Input(rule, mean.round(4).tolist(), std.round(4).tolist())
+        return NetworkInput(rule, mean.round(4).tolist(), std.round(4).tolist())
 
     def input_size(self, typical: Size) -> Size:
         least, most = self.usual_px

@@ -10,7 +10,7 @@ from torch.nn.functional import avg_pool2d, conv2d, pad
 from convserve.model.card import ResizeRule
 from convserve_export.size import Size
 from convserve_training.data.preview import Preview
-from convserve_training.networks.family import Defaults, Family, Input
+from convserve_training.networks.family import Defaults, Family, NetworkInput
 
 CELL_PX = 8
 ORIENTATIONS = 9
@@ -22,9 +22,9 @@ class Hog(Family):
     starts_from_features = True
     smallest_px, usual_px = CELL_PX, (2 * CELL_PX, 320)
 
-    def input(self, size: Size | None, preview: Preview) -> Input:
+    def input(self, size: Size | None, preview: Preview) -> NetworkInput:
         rule = super().input(size, preview).rule
-        return Input(rule, [0.0] * rule.channels, [1.0] * rule.channels)  # the colour histogram has fixed levels
+        return NetworkInput(rule, [0.0] * rule.channels, [1.0] * rule.channels)  # the colour histogram has fixed levels
 
     def build(self, rule: ResizeRule, classes: int) -> nn.Sequential:
         features = ORIENTATIONS * (rule.height // CELL_PX) * (rule.width // CELL_PX) + rule.channels * COLOUR_BINS

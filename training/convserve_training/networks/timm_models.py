@@ -12,7 +12,7 @@ from convserve.model.card import ResizeRule
 from convserve_export.from_torch.timm import create_pretrained, published_config, resize_rule, timm_name
 from convserve_export.size import Size, format_size
 from convserve_training.data.preview import Preview
-from convserve_training.networks.family import Defaults, Family, Input
+from convserve_training.networks.family import Defaults, Family, NetworkInput
 
 FEW_IMAGES = 5000  # below this, fine-tuning leaves the first half of the backbone alone
 
@@ -29,11 +29,11 @@ class Timm(Family):
             raise ModelError(f"cannot build {self.arch}: {one_line(error)}") from error
         return backbone
 
-    def input(self, size: Size | None, preview: Preview) -> Input:
+    def input(self, size: Size | None, preview: Preview) -> NetworkInput:
         config = published_config(self.backbone)
         rule = resize_rule(self.arch, config)
         rule = rule.model_copy(update={"width": size[0], "height": size[1]}) if size else rule
-        return Input(rule, list(config["mean"]), list(config["std"]))
+        return NetworkInput(rule, list(config["mean"]), list(config["std"]))
 
     def build(self, rule: ResizeRule, classes: int) -> nn.Sequential:
         """timm's own heads come in many shapes; one of ours can be fitted and calibrated the same way for all."""
