@@ -1,6 +1,7 @@
 """uvicorn's server and HTTP connection, extended. This is the only module that knows their internals."""
 
 import asyncio
+import functools
 import gc
 import signal
 import socket
@@ -11,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import httptools
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from convserve_service.api.responses import error_response
 from convserve_service.app import build_served_app
@@ -26,7 +28,6 @@ BACKLOG = 4096
 KEEP_ALIVE_S = 75  # longer than proxies keep an idle connection, so they never reuse one that we are closing
 MAX_HEADER_BYTES = 65_536
 _TOO_LARGE = ("headers_too_large", f"the headers are over the limit of {MAX_HEADER_BYTES} bytes")
-_JOINED = (STATUS_LINE[200], STATUS_LINE[503])
 
 
 class HttpServer(uvicorn.Server):
@@ -120,7 +121,6 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._joining = _JoiningTransport(transport)
         self._start_timer()
         self._close_if_idle()
 
@@ -154,8 +154,10 @@ class Connection(HttpToolsProtocol):
             self._refuse(*_TOO_LARGE)
         elif not self.parser.should_upgrade():
             super().on_headers_complete()
-            if self.scope["method"] == "POST":
-                self.cycle.transport = self._joining  # type: ignore[assignment]
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        joined = cycle.scope["method"] == "POST"
+        super()._start_asgi_task(cycle, functools.partial(_in_one_write, cycle, app) if joined else app)
 
     def on_message_complete(self) -> None:
         self._in_body = False
@@ -219,22 +221,27 @@ class Connection(HttpToolsProtocol):
         self.transport.close()
 
 
-class _JoiningTransport:
-    """Sends a 200's or 503's headers with its body. uvicorn writes them apart, which costs a system call here and
-    a wake-up in the client: a tenth of all the time that a light model's request takes.
+def _in_one_write(cycle: RequestResponseCycle, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> Any:
+    """Runs `app`, and sends a 200's or 503's headers with its body. uvicorn writes them apart, which costs a system
+    call here and a wake-up in the client: a tenth of all the time that a light model's request takes.
+
+    Our answers to a POST all state their length and come in one piece.
     """
+    head = b""
 
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._write, self.close, self.is_closing = transport.write, transport.close, transport.is_closing
-        self._held = b""
+    async def send_joined(message: Message) -> None:
+        nonlocal head
+        if message.get("status") in (200, 503) and cycle.keep_alive:
+            cycle.response_started = True
+            head = STATUS_LINE[message["status"]] + _header_lines(cycle.default_headers + message["headers"])
+            return
+        if head:
+            message["body"] = b"%s\r\n%s" % (head, message["body"])
+            cycle.expected_content_length = len(message["body"])
+        await send(message)
 
-    def write(self, data: bytes) -> None:
-        if not self._held and data.startswith(_JOINED):
-            self._held = data
-        else:
-            self._write(self._held + data)
-            self._held = b""
+    return app(scope, receive, send_joined)
 
 
 def _header_lines(headers: list[tuple[bytes, bytes]]) -> bytes:
-    return b"".join(b"%s: %s\r\n" % header for header in headers)
+    return b"\r\n".join([*map(b": ".join, headers), b""])
