@@ -50,7 +50,7 @@ def test_a_plain_install_serves_the_bundled_model_without_torch(route, real_data
         reply.json["predictions"][0]["label"] == file.parent.name for reply, file in zip(replies, files, strict=True)
     )
     assert len(files) == 10_000
-    assert right >= 8_500
+    assert right >= 9_000
 
     model = next(tmp_path.glob("venv/lib/*/site-packages/convserve/bundled/*.onnx"))
     scored = subprocess.check_output([command, "eval", model, real_data("cifar10"), "--json"], cwd=tmp_path)

@@ -12,6 +12,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from convserve import Classifier, layer_report
+from convserve.runtime.agreement import SAMPLE_FOLDER
 from convserve.runtime.classifier import BUNDLED_MODEL
 from convserve_service.api.web_page import FOLDER, SAMPLES
 from kit import colour_model, plain, serving, wait_for
@@ -41,7 +42,7 @@ FRAME = """(canvas, side) => {
 
 def test_every_sample_is_offered_and_credited():
     script, credits, html = (
-        (FOLDER / name).read_text() for name in ("classify.js", "samples/CREDITS.md", "index.html")
+        (FOLDER / name).read_text() for name in ("classify.js", SAMPLE_FOLDER / "CREDITS.md", "index.html")
     )
     authors = dict(re.findall(r"\| (\w+\.jpg) \| ([^,|]+?)(?:,| \|)", credits))
     assert authors.keys() == SAMPLES.keys()

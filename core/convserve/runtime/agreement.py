@@ -12,7 +12,7 @@ from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ResizeRule
 from convserve.runtime.session import Probabilities
 
-SAMPLES = Path(__file__).parents[1] / "bundled" / "samples"
+SAMPLE_FOLDER = Path(__file__).parents[1] / "bundled" / "samples"
 MOST_DIVERGENCE = 0.03  # nats
 # A sure model hides wrong logits behind probabilities of 0 and 1, so they are also compared after softening.
 _SOFTENING = 1 / 4
@@ -20,7 +20,7 @@ _SOFTENING = 1 / 4
 
 def sample_pixels(rule: ResizeRule) -> Pixels:
     """Real photos, as the model takes them. On noise a network takes paths that no user's image would."""
-    return np.array([to_pixels(path, rule) for path in sorted(SAMPLES.glob("*.jpg"))])
+    return np.array([to_pixels(path, rule) for path in sorted(SAMPLE_FOLDER.glob("*.jpg"))])
 
 
 def divergences(reference: Probabilities, outputs: Probabilities) -> NDArray[np.float32]:

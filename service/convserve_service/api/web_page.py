@@ -7,9 +7,11 @@ from pathlib import Path
 
 from starlette.responses import HTMLResponse
 
+from convserve.runtime.agreement import SAMPLE_FOLDER
+
 FOLDER = Path(__file__).parents[1] / "web"
 SCRIPTS = ("common.js", "classify.js", "network.js", "diagram.js", "layer.js", "traffic.js", "models.js")
-SAMPLES = {path.name: path for path in (FOLDER / "samples").glob("*.jpg")}
+SAMPLES = {path.name: path for path in SAMPLE_FOLDER.glob("*.jpg")}
 
 
 def page_response(status: int = 200, headers: dict[str, str] | None = None) -> HTMLResponse:
