@@ -61,6 +61,14 @@ def test_auto_takes_openvino_only_where_it_clearly_pays(colours, costs, referenc
     assert Classifier(colours, engine="onnxruntime").engine == "onnxruntime"
 
 
+@pytest.mark.parametrize(("kept", "engine"), [(0.98, "onnxruntime"), (0.99, "openvino")])
+def test_auto_keeps_off_an_engine_on_which_optimize_saw_the_file_fall_short(costs, tmp_path, kept, engine):
+    record = Classifier(INT8).card.optimization
+    trial = record.trials[0].model_copy(update={"name": record.chosen, "engine": "openvino", "kept": kept})
+    record = record.model_copy(update={"required": 0.99, "trials": [*record.trials, trial]})
+    assert Classifier(colour_model(tmp_path / "m.onnx", optimization=record)).engine == engine
+
+
 def test_every_thread_gets_its_own_answers_from_openvino(colours):
     classifier, shades = (
         Classifier(colours, engine="openvino"),

@@ -90,3 +90,11 @@ def test_a_file_without_fingerprints_keeps_its_figure_on_data_of_the_same_name(t
     assert "seems to hold them" in convserve("eval", model, data).stderr
     convserve("eval", model, data, "--record", status=1)
     assert Classifier(model).card.accuracy == stated
+
+
+@pytest.mark.parametrize(("top1", "images", "recorded"), [(0.9, 10_000, False), (0.9, 12, True), (1, 10_000, True)])
+def test_a_few_images_cannot_raise_a_figure_that_rests_on_many(tmp_path, top1, images, recorded):
+    model = colour_model(tmp_path / "m.onnx", accuracy=Accuracy(top1=top1, images=images, data="old"))
+    done = convserve("eval", model, colour_folders(tmp_path / "new"), "--record", status=int(not recorded))
+    assert Classifier(model).card.accuracy.data == ("new" if recorded else "old")
+    assert recorded or "give at least 300 images" in done.stderr

@@ -175,7 +175,7 @@ def test_the_pods_of_the_job_train_one_model_together(cluster, tmp_path):
     assert {pod["spec"]["subdomain"] for pod in pods} == {service["metadata"]["name"]}
 
     # Each pod's own command line, with what the kubelet, DNS and the volume would put in.
-    colour_folders(tmp_path / "images", each=12)
+    colour_folders(tmp_path / "pictures", each=12)
     stand_ins = {first_pod: "127.0.0.1", "29500": str(free_ports(1)[0]), "/data": str(tmp_path)}
     with contextlib.ExitStack() as stack:
         nodes = []

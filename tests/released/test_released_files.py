@@ -4,15 +4,18 @@ One run of 8 epochs on `training_folders` gave `finished`, `plain.onnx` and, sto
 made the other two models. `answers.json` has that version's probabilities for `questions`.
 """
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from convserve import Classifier
 from convserve.datasets import read_dataset
+from convserve.errors import DataError
 from convserve.evaluation import evaluate
 from convserve_export.command import command as export
 from convserve_training.config import TrainOptions
@@ -66,6 +69,19 @@ def test_a_resumed_run_ends_as_the_unbroken_one_did(stage, tmp_path, capsys):
     np.testing.assert_allclose(answers_of(model), ANSWERS["plain"], atol=5e-3)
     result = evaluate(Classifier(model, "cpu"), read_dataset(tmp_path / "tints").splits["all"])
     assert (result.trained_on, result.images) == (153, 27)  # it has gained the fingerprints that it lacked
+
+
+@pytest.mark.parametrize(("suffix", "resumes"), [(".webp", True), (".png", False)])
+def test_a_run_resumes_on_files_that_the_release_decoded_differently(tmp_path, suffix, resumes):
+    run, data = shutil.copytree(HERE / "halfway", tmp_path / "run"), training_folders(tmp_path / "tints")
+    old = next(data.glob("*/*"))
+    with Image.open(old) as image:
+        changed = image.point(lambda level: level ^ 1)
+    old.unlink()
+    changed.save(old.with_suffix(suffix), lossless=True)
+    with contextlib.nullcontext() if resumes else pytest.raises(DataError, match="not those that"):
+        model = train(data, run, TrainOptions(), "resume", "cpu")
+        np.testing.assert_allclose(answers_of(model), ANSWERS["plain"], atol=5e-3)
 
 
 def test_a_seed_gives_the_same_model(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from convserve.errors import ConvserveError
 from convserve_service.models.store import ModelStore
-from convserve_service.models.watcher import ModelWatcher
+from convserve_service.models.watcher import ModelWatcher, WorkerEndedError
 from convserve_service.settings import Settings
 from convserve_service.telemetry.shared_counters import SharedCounters
 from kit import colour_model, multipart, plain, serving, wait_for
@@ -76,6 +76,28 @@ def test_files_that_come_change_and_go(tmp_path):
     assert weights() is None
     with pytest.raises(ConvserveError, match="no model called 'm'"):
         folder.store.get(None)
+
+
+@pytest.mark.parametrize(("deaths", "served"), [(1, "abc"), (2, "ac")])
+def test_a_file_is_blamed_for_a_workers_end_only_the_second_time_and_no_other_is(tmp_path, monkeypatch, deaths, served):
+    put(tmp_path / "a.onnx", "a")
+    folder, state = Watched(tmp_path), {"deaths": deaths, "dead": False}
+    load = folder.store.load
+
+    def load_or_die(file, block):
+        if file.name == "b" and state["deaths"]:
+            state.update(deaths=state["deaths"] - 1, dead=True)
+        if state["dead"]:
+            raise WorkerEndedError("a worker process ended")
+        return load(file, block)
+
+    monkeypatch.setattr(folder.store, "load", load_or_die)
+    for name in "bc":
+        put(tmp_path / f"{name}.onnx", name)
+    for _ in range(5):
+        state["dead"] = False  # it is replaced between polls
+        folder.watcher.poll()
+    assert "".join(folder.offered().values()) == served
 
 
 def test_a_file_is_left_alone_while_it_grows(tmp_path):

@@ -97,7 +97,7 @@ def _load(run: Path, options: TrainOptions) -> Checkpoint:
 def _with_data(checkpoint: Checkpoint, splits: TrainingSplits, run: Path, distributed: Distributed) -> Checkpoint:
     """Check the images against the run, and record them in its recipe and card."""
     recipe, fingerprint = checkpoint.recipe, splits.fingerprint()
-    if recipe.data_fingerprint not in ("", fingerprint):
+    if recipe.data_fingerprint not in ("", fingerprint) and not _only_decoded_differently(checkpoint, splits):
         raise DataError(f"the training or validation images are not those that {run} began with; start a new run")
     if len(set(distributed.gather(fingerprint))) > 1:
         raise DataError("the machines of this run have different images; give each the same data")
@@ -112,6 +112,13 @@ def _with_data(checkpoint: Checkpoint, splits: TrainingSplits, run: Path, distri
         recipe=recipe.model_copy(update={"data_fingerprint": fingerprint}),
         card=checkpoint.card.model_copy(update={"provenance": provenance, "trained_on": trained_on}),
     )
+
+
+def _only_decoded_differently(checkpoint: Checkpoint, splits: TrainingSplits) -> bool:
+    """A run of release 0.1.0 knows its images by pixels that some formats no longer give. Only their count can tell."""
+    card, samples = checkpoint.card, splits.train.samples + splits.val.samples
+    changed = any(sample.path.suffix.lower() in (".webp", ".heic", ".heif", ".hif", ".avif") for sample in samples)
+    return changed and not card.trained_on and card.provenance.get("training_images") == len(splits.train)
 
 
 def _announce(checkpoint: Checkpoint, splits: TrainingSplits, model: DeviceModel) -> None:

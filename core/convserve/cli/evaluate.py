@@ -14,7 +14,8 @@ from convserve.cli.outputs import check_output
 from convserve.datasets import read_dataset
 from convserve.errors import ConvserveError, DataError
 from convserve.evaluation.accuracy import CLASS_HEADINGS, Evaluation, evaluate, record
-from convserve.evaluation.held_out import left_out_note, may_be_training_data
+from convserve.evaluation.held_out import FEWEST_IMAGES, left_out_note, may_be_training_data
+from convserve.model.card import Accuracy
 from convserve.runtime.classifier import Classifier
 from convserve.terminal import console, note, printable
 
@@ -66,12 +67,23 @@ def command(
         fields["shifts"] = [dataclasses.asdict(shift) for shift in shifts]
         note(f"Wrote {page}")
     if into_card:
-        record(classifier, result.accuracy(printable(described)))
-        note(f"Recorded the result in {model}")
+        _record_if_evidence(classifier, result.accuracy(printable(described)))
     if as_json:
         print(json.dumps(fields))
     else:
         _print_table(result, described)
+
+
+def _record_if_evidence(classifier: Classifier, found: Accuracy) -> None:
+    """A few lucky images must not raise a figure that rests on many."""
+    stated = classifier.card.accuracy
+    if stated and found.top1 > stated.top1 and found.images < (needed := min(stated.images, FEWEST_IMAGES)):
+        raise DataError(
+            f"the card states {stated.top1:.1%} on {stated.images:,} images, and {found.top1:.1%} on {found.images} is "
+            f"too little evidence to raise that, so nothing was recorded; give at least {needed} images"
+        )
+    record(classifier, found)
+    note(f"Recorded the result in {classifier.path}")
 
 
 def _print_table(result: Evaluation, described: str) -> None:

@@ -18,8 +18,8 @@ _SUFFIXES = tuple(IMAGE_SUFFIXES - {""})
 _NO_LABEL = re.compile(r"|#(N/A|REF!|VALUE!|NAME\?|DIV/0!)")  # a formula that failed is no class
 
 
-# A column of yes and no, such as fastai's is_valid. "Valid" alone may as well mean that the row is in order.
-_FLAG_HEADING = re.compile(r"(?:is|in|for|usefor)(.+)|(?!valid$)(.+)")
+_SURE_SPLIT_HEADINGS = ("split", "partition")  # the others may mean something else
+_FLAG_HEADING = re.compile(r"(?:is|in|for|usefor)(.+)|(.+)")  # of a column of yes and no, such as fastai's is_valid
 _FLAGS = dict.fromkeys(("true", "yes", "y", "t", "1", "1.0"), True) | dict.fromkeys(
     ("false", "no", "n", "f", "0", "0.0", ""), False
 )
@@ -117,7 +117,9 @@ def _find_splits(headings: dict[str, int], body: list[CsvRow], columns: list[int
 
     def names_splits(column: int) -> bool:
         known = [bool(split_called(row.cell(column))) for row in body]
-        return all(known) or (any(known) and column in map(headings.get, SPLIT_HEADINGS))
+        # Two or three codes, such as 0, 1 and 2, are splits too. Which is which, the user has to say.
+        coded = column in map(headings.get, _SURE_SPLIT_HEADINGS) and len({row.cell(column) for row in body}) in (2, 3)
+        return all(known) or coded or (any(known) and column in map(headings.get, SPLIT_HEADINGS))
 
     if (named := next(filter(names_splits, columns), None)) is not None:
         return {named}, lambda row: split_called(row.cell(named))
@@ -129,6 +131,13 @@ def _find_splits(headings: dict[str, int], body: list[CsvRow], columns: list[int
         and (split := split_called((match[1] or match[2]).removesuffix("image")))
         and (match[1] or all(row.cell(column).lower() in _FLAGS for row in body))
     }
+    if flags.get("val", -1) == headings.get("valid"):
+        if len({_FLAGS[row.cell(flags["val"]).lower()] for row in body}) > 1:
+            raise DataError(
+                "the column 'valid' may mark the validation split, or the rows that are in order; "
+                "head it is_valid for the split, or remove it with the rows that are not"
+            )
+        del flags["val"]
     unmarked = UNSPLIT if not flags else "train" if "train" not in flags else "val" if "test" in flags else "test"
 
     def flagged(row: CsvRow) -> str | None:

@@ -18,7 +18,11 @@ IMAGE_SUFFIXES = {
 UNSPLIT = "all"  # the one split of data that has none
 SCORING_ORDER = ("test", "val", "train", UNSPLIT)
 
-_SPLITS = {"train": "train|training", "val": "val|valid|validation|validate|dev|eval", "test": "test|testing"}
+_SPLITS = {
+    "train": "train|training",
+    "val": "val|valid|validation|validate|dev|eval",
+    "test": "test|testing|holdout|heldout",
+}
 _FILLER = r"(?:set|data|split|images|imgs|seg|[\W\d_])*"
 
 

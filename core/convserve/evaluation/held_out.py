@@ -11,6 +11,8 @@ from convserve.model.card import ModelCard
 from convserve.model.fingerprints import Fingerprints, of_file, of_pixels
 from convserve.terminal import printable
 
+FEWEST_IMAGES = 300  # that can tell one accuracy from another
+
 
 class TrainingImageError(ImageError):
     """The image is sound, but the model was trained on it."""

@@ -59,6 +59,11 @@ class VariantResult(BaseModel):
     kept: float | None = Field(default=None, description="Its top-1 over the original's.")
     interval: tuple[float, float] = Field(description="Paired 95% interval of `kept`; without labels, of `agreement`.")
 
+    @property
+    def share(self) -> float:
+        """What the accuracy rule is applied to."""
+        return self.agreement if self.kept is None else self.kept
+
 
 class Optimization(BaseModel):
     """What `optimize` tried, and what it chose. The first trial is the original."""
@@ -76,6 +81,11 @@ class Optimization(BaseModel):
     device: str = Field(default="cpu", description="Where the variants were timed and scored.")
     engine: str = Field(default="onnxruntime", description="On which the chosen variant was fastest.")
     trials: list[VariantResult]
+
+    def fell_short_on(self, engine: str) -> bool:
+        return any(
+            (each.name, each.engine) == (self.chosen, engine) and each.share < self.required for each in self.trials
+        )
 
 
 class Stage(BaseModel):

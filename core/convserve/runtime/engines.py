@@ -119,6 +119,8 @@ def _on_cpu(path: Path, card: ModelCard, reference: OnnxRuntimeSession, engine: 
     (cost_s,) = seconds_per_image([reference], pixels[:1], WORTH_OPENVINO_S * 10)
     if engine == "auto" and cost_s < WORTH_OPENVINO_S:
         return plain
+    if engine == "auto" and card.optimization and card.optimization.fell_short_on("openvino"):
+        return replace(plain, notes=(f"{path.name} runs on onnxruntime: on OpenVINO it was not accurate enough.",))
     if engine == "auto" and not has_openvino():
         advice = f"This CPU has bf16, so {path.name} may run up to twice as fast with: pip install '.[openvino]'"
         return replace(plain, notes=(advice,)) if has_bf16() else plain

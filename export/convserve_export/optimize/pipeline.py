@@ -10,6 +10,7 @@ import onnx_ir as ir
 from convserve.cli.outputs import check_output
 from convserve.cpus import cpu_budget
 from convserve.errors import ModelError
+from convserve.evaluation.held_out import FEWEST_IMAGES
 from convserve.files import replacing
 from convserve.model.card import ModelCard, Optimization
 from convserve.model.file import save_model
@@ -21,7 +22,7 @@ from convserve_export.graph_edits import editable, input_shape
 from convserve_export.optimize.cascade import FirstStage, cascades, lower_resolutions, smaller
 from convserve_export.optimize.data import choose_images
 from convserve_export.optimize.inference import Engines, predict
-from convserve_export.optimize.scoring import FEWEST_IMAGES, choose, score, stated_accuracy
+from convserve_export.optimize.scoring import choose, score, stated_accuracy
 from convserve_export.optimize.variants import Network, gpu_variants_of, stage_of, variants_of
 
 _OLDEST_OPSET = 18  # the passes write their nodes in this form

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve.errors import DataError, ModelError
+from convserve.evaluation.held_out import FEWEST_IMAGES
 from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import Accuracy, ModelCard, VariantResult
 from convserve.runtime.agreement import divergences
@@ -19,7 +20,6 @@ from convserve_export.optimize.data import OptimizeData
 from convserve_export.optimize.inference import Engines, batches_for, in_parallel, sessions_for
 from convserve_export.optimize.variants import Variant
 
-FEWEST_IMAGES = 300
 SAFE_MARGIN_IMAGES = 2  # a variant that passes by fewer gives way to a safer one
 _TURN = 16  # images; variants take turns, so that other work on the machine hits all alike
 
@@ -107,12 +107,18 @@ def choose(
     can_tell = force or images >= FEWEST_IMAGES
 
     def share(trial: VariantResult) -> float:
-        return min(each.agreement if each.kept is None else each.kept for each in trials if each.name == trial.name)
+        return min(each.share for each in ([trial] if trial.name in exact else trials) if each.name == trial.name)
 
     def is_safe(trial: VariantResult) -> bool:
         return (share(trial) - required) * (original.top1 or 1) * images >= SAFE_MARGIN_IMAGES
 
     timed = sorted((each for each in trials if engine in ("auto", each.engine)), key=lambda each: each.ms_per_image)
+    # An exact variant is only exact in float32. The card keeps a server off an engine on which it fell short.
+    timed = [
+        trial
+        for trial in timed
+        if trial.name not in exact or trial.engine == original.engine or trial.share >= required
+    ]
     baseline = next((trial for trial in timed if trial.name == original.name), original)
     faster = [trial for trial in timed if trial.ms_per_image < CLEARLY_FASTER * baseline.ms_per_image]
     passed = [trial for trial in faster if trial.name in exact or (can_tell and share(trial) >= required)]

@@ -17,6 +17,10 @@ from convserve_service.telemetry.shared_counters import BLOCKS
 logger = logging.getLogger("convserve")
 
 
+class WorkerEndedError(ModelError):
+    """The process that was loading a file died. The file may be the cause, or the process was killed for another."""
+
+
 class Store(Protocol):
     """A ModelStore, or the supervisor of several."""
 
@@ -103,7 +107,7 @@ class ModelWatcher:
 
     def _follow(self, seen: list[ModelFile]) -> None:
         """Act on what two scans in a row agree on, which passes over files in mid-copy."""
-        before, self._last_seen = self._last_seen, seen
+        before, self._last_seen, self._worker_ended = self._last_seen, seen, False
         self._failed = {file: error for file, error in self._failed.items() if file in seen}
         served = {entry.file for entry in self.catalog.entries}
         for file in seen:
@@ -113,6 +117,8 @@ class ModelWatcher:
                     _log_loaded(outcome)
                 elif outcome:
                     _log_failure(file, outcome)
+                if self._worker_ended:  # the other files wait for its replacement
+                    break
         for entry in self.catalog.entries:
             file = entry.file
             if not any(_same_version(file, other) for other in (*seen, *before)) and not self._awaits_heir(file, seen):
@@ -144,6 +150,9 @@ class ModelWatcher:
             self._publish([*(kept for kept in self.catalog.entries if not _same_version(file, kept.file)), entry])
         except (ModelError, ModuleNotFoundError) as error:
             if isinstance(error, ModuleNotFoundError) and not self.catalog.entries:  # the command names the extra
+                raise
+            self._worker_ended = isinstance(error, WorkerEndedError)
+            if self._worker_ended and file not in self._failed:  # it gets a second chance
                 raise
             raise _UnusableError(str(error)) from None
         return entry

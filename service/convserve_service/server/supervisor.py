@@ -25,11 +25,11 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from convserve.errors import ConvserveError, ModelError
+from convserve.errors import ConvserveError
 from convserve_service.errors import InternalError
 from convserve_service.models.discovery import ModelFile
 from convserve_service.models.store import Catalog, Entry, ModelStore
-from convserve_service.models.watcher import ModelWatcher
+from convserve_service.models.watcher import ModelWatcher, WorkerEndedError
 from convserve_service.server.process_count import cores_of, process_count
 from convserve_service.server.worker import STOP_SIGNALS, Serve, Worker
 from convserve_service.settings import Settings
@@ -38,10 +38,6 @@ from convserve_service.telemetry.shared_counters import SharedCounters
 RETRY_S = 2.0  # between attempts to replace a worker
 
 logger = logging.getLogger("convserve")
-
-
-class _WorkerEndedError(ModelError):
-    """While it loads, a model is the likeliest cause."""
 
 
 @dataclass
@@ -98,7 +94,7 @@ class Supervisor:
         self._tell_all(ModelStore.free_memory)
 
     def _tell_all(self, *order: object) -> None:
-        with contextlib.suppress(_WorkerEndedError):  # its replacement will catch up
+        with contextlib.suppress(WorkerEndedError):  # its replacement will catch up
             _ask(self._children, lambda _: order)
 
     def _start_serving(self, children: list[_Child]) -> list[int]:
@@ -216,7 +212,7 @@ def _ask(children: list[_Child], order_for: Callable[[_Child], object]) -> list[
             replies.append(child.control.recv())
         except (EOFError, ConnectionError):
             child.process.join()
-            ended = _WorkerEndedError(f"a worker process ended with status {child.process.exitcode} while loading")
+            ended = WorkerEndedError(f"a worker process ended with status {child.process.exitcode} while loading")
     if error := next((reply for reply in replies if isinstance(reply, Exception)), ended):
         raise error
     return replies

@@ -69,6 +69,14 @@ def test_the_choice_among_engines(int8_on_openvino, engine, chosen):
     assert (best.name, best.engine) == chosen
 
 
+def test_the_original_is_held_to_the_rule_on_an_engine_that_rounds_it():
+    trials = [trial(name, ms, 1) for name, ms in (("fp32", 10), ("exact", 9))]
+    trials += [trial(name, ms, 0.975, engine="openvino") for name, ms in (("fp32", 5), ("exact", 4))]
+    best, reason = choose(trials, {"fp32", "exact"}, 0.99, 650, False)
+    assert (best.name, best.engine) == ("exact", "onnxruntime")
+    assert "at 100.0%" in reason
+
+
 @pytest.mark.parametrize(
     ("images", "knows", "doubtful", "kept", "expected"),
     [
