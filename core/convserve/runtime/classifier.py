@@ -32,8 +32,8 @@ from convserve.runtime.session import OnnxRuntimeSession, Probabilities, Session
 
 BUNDLED_MODEL = Path(__file__).parents[1] / "bundled" / "cifar10.onnx"
 
-# Below this cost for one image, waking more threads for a run takes longer than they save.
-LIGHT_MODEL_S = 0.002
+# Below this cost for one image, more threads save too little of a run to be worth a second session.
+WORTH_THREADS_S = 0.001
 # A batch holds about this much work, so that one thread never hoards images while another is free.
 BATCH_WORK_S = 0.15
 MAX_BATCH = 32
@@ -77,7 +77,6 @@ class Classifier:
         self.precision = self._session.precision
         self.gpus = self._session if isinstance(self._session, Gpus) else None
         self.seconds_per_image = seconds_per_image([self._session], samples[:1], 0.03)[0]
-        self.is_light = not self.gpus and self.seconds_per_image < LIGHT_MODEL_S
         self.batch_size = max(2, min(MAX_BATCH, int(BATCH_WORK_S / self.seconds_per_image)))
         self._decoding_turn, self._decodes_are_quick = threading.Lock(), False
 
@@ -150,7 +149,7 @@ class Classifier:
         It uses one core, as that gives most images a second when every core has its own batch. With `alone` the
         caller has nothing else to run, and this run takes all cores.
         """
-        spread = alone and self.cores > 1 and not self.is_light and self._wide_session.done()
+        spread = alone and self.cores > 1 and self.seconds_per_image >= WORTH_THREADS_S and self._wide_session.done()
         return self._run((self._wide_session.result() if spread else self._session).run, pixels)
 
     def rank(self, probabilities: Probabilities, top_k: int) -> list[list[Prediction]]:

@@ -110,9 +110,10 @@ class RowRunner:
         return running(entrant, self.peers_venv, self.images[0])
 
     def _measure(self, server: Running, seconds: int) -> dict[str, float]:
-        """After a warm-up that fills every worker's batches."""
-        top_answers(server, self.images[: max(4, 2 * self.row.connections)], self.row.connections)
-        wait_until_idle(server)
+        """After a warm-up that fills every worker's batches, and lets a server finish what it compiles on demand."""
+        for _ in range(3):
+            top_answers(server, self.images[: max(4, 2 * self.row.connections)], self.row.connections)
+            wait_until_idle(server)
         result = closed_loop(server, self.images, self.row.connections, seconds)
         value = result.median_ms if self.row.measure == "latency" and result.good_per_s else result.good_per_s
         return {"value": value, "errors": result.errors}

@@ -72,7 +72,8 @@ class Batcher:
 
     def submit(self, model: ServedModel, images: Sequence[Input], top_k: int) -> Job:
         """Queue images. Raises OverloadedError if they would wait too long."""
-        tiny = self._lane_count == 1 and model.classifier.is_light and len(images) == 1
+        light = not model.classifier.gpus and model.classifier.seconds_per_image < ON_LOOP_WORK_S / 2
+        tiny = light and self._lane_count == 1 and len(images) == 1
         if tiny:
             image = images[0]
             tiny = (

@@ -63,7 +63,7 @@ class Rig:
     def model(self, path, name="m", cost_s=0.01, takes_time=False):
         """A real model that claims to need `cost_s` an image. With `takes_time`, its runs move the clock by that."""
         classifier = Classifier(path, "cpu", engine="onnxruntime")
-        classifier.seconds_per_image, classifier.is_light = cost_s, cost_s < 0.002
+        classifier.seconds_per_image = cost_s
         real_run = classifier.run
 
         def run(pixels, alone=False):
