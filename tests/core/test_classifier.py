@@ -141,3 +141,15 @@ def test_the_bundled_model_runs_in_stock_onnxruntime():
     assert probabilities.shape == (3, len(card["labels"])) == (3, 10)
     assert card["accuracy"]["top1"] >= 0.90
     assert BUNDLED_MODEL.stat().st_size <= 3_000_000
+
+
+@pytest.mark.parametrize(("cost_s", "opened"), [(0.0005, []), (0.0019, [2])])
+def test_a_lone_run_takes_every_core_unless_the_model_is_too_light_to_gain(colours, cost_s, opened):
+    classifier, asked = Classifier(colours, cores=2), []
+    with_threads = classifier._with_threads
+    classifier._with_threads = lambda threads: asked.append(threads) or with_threads(threads)
+    classifier.seconds_per_image = cost_s
+    classifier.predict(plain((9, 50, 200)))
+    if opening := vars(classifier).get("_wide_session"):
+        opening.result()
+    assert asked == opened
