@@ -75,7 +75,8 @@ def test_every_output_option_is_guarded(colours, tmp_path, line):
 def test_a_signal_in_mid_write_leaves_the_old_file_and_no_draft(tmp_path, stop):
     model, data = colour_model(tmp_path / "m.onnx"), colour_folders(tmp_path / "data")
     before = model.read_bytes()
-    program = f"import os, signal; os.fsync = lambda _: signal.raise_signal({stop:d}); import convserve.__main__"
+    program = f"import os, signal; signal.signal({stop:d}, signal.SIG_DFL)"  # under nohup it would be ignored
+    program += f"; os.fsync = lambda _: signal.raise_signal({stop:d}); import convserve.__main__"
     done = subprocess.run([sys.executable, "-c", program, "eval", model, data, "--record"], capture_output=True)
     assert done.returncode == 128 + stop
     assert (sorted(tmp_path.iterdir()), model.read_bytes()) == ([data, model], before)

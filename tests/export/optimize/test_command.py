@@ -147,7 +147,8 @@ def test_cascades_and_both_engines_are_tried_without_a_flag(model_file, pictures
     (tmp_path / "data").mkdir()
     for number, pixels in enumerate(pictures(40, shape=(96, 96, 3))):
         (tmp_path / "data" / f"{number}.png").write_bytes(encode(pixels))
-    record = optimize(source, tmp_path / "data", tmp_path / "fast.onnx", force=True, engine="openvino")
+    # An untrained network is full of near ties. If bf16 were ruled out for those, the clock would pick the engine.
+    record = optimize(source, tmp_path / "data", tmp_path / "fast.onnx", agree=0.5, force=True, engine="openvino")
     tried = {(trial.name.split()[-1], trial.engine) for trial in record.trials}
     assert tried >= {(name, engine) for name in ("fp32", "int8", "cascade") for engine in ("onnxruntime", "openvino")}
     assert record.engine == "openvino"
