@@ -26,7 +26,7 @@ _FLAGS = dict.fromkeys(("true", "yes", "y", "t", "1", "1.0"), True) | dict.fromk
 _SplitOf = Callable[[CsvRow], str | None]
 
 
-def read_table(file: Path) -> Splits:
+def read_table(file: Path, multi_label: bool | None = None) -> Splits:
     """The samples of a table with a column of paths, one of labels and perhaps one of splits, in any order."""
     rows = _rows(file)
     paths, base = _find_paths(file, rows)
@@ -37,6 +37,22 @@ def read_table(file: Path) -> Splits:
             body.append(row)
         elif not any(row.cells == above.cells for above in rows[:start]):  # joined tables repeat their heading
             note(f"Left out line {row.line} of {file}: {row.cell(paths)!r} is not the name of an image file")
+    headings = dict(enumerate(rows[start - 1].cells)) if start else {}
+    groups = next((column for column, name in headings.items() if heading_key(name) == "group"), None)
+    binary = [column for column in headings if all(row.cell(column) in ("0", "1") for row in body)]
+    if (
+        len(binary) > 2
+        and multi_label is not False
+        and not set(map(heading_key, headings.values())) & {*LABEL_HEADINGS}
+    ):
+        _, split_of = _find_splits({}, body, sorted(headings.keys() - {paths, *binary}))
+        tagged: Splits = {}
+        for row in body:
+            sample = Sample(_locate(base, row.cell(paths)), "").tagged(
+                headings[at] for at in binary if row.cell(at) == "1"
+            )
+            tagged.setdefault(split_of(row) or UNSPLIT, []).append(sample)
+        return {split: sorted(samples) for split, samples in tagged.items()}
     labels, split_of = _find_labels(file, rows[:start], body, paths)
     spelling = _usual_spellings([composed(row.cell(labels)) for row in body])
 
@@ -59,7 +75,9 @@ def read_table(file: Path) -> Splits:
                 "an image has one label"
             )
         if first_line == row.line:
-            splits.setdefault(split, []).append(Sample(path, name))
+            splits.setdefault(split, []).append(
+                Sample(path, name, group=None if groups is None else row.cell(groups) or None)
+            )
     if not splits:
         raise DataError(f"no image in {file} has a label")
     return {split: sorted(samples) for split, samples in splits.items()}  # sorting the sheet must not change a run

@@ -1,14 +1,12 @@
-"""What every kind of data set is read into, and how its class names meet a model's."""
+"""What every kind of data set is read into."""
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from convserve.errors import DataError
 from convserve.imaging.decode import Pixels
-from convserve.model.card import ModelCard
 
 # Only used to choose files inside folders; the content decides how each is read. "" is a name with no suffix.
 IMAGE_SUFFIXES = {
@@ -28,8 +26,19 @@ _FILLER = r"(?:set|data|split|images|imgs|seg|[\W\d_])*"
 
 class Sample(NamedTuple):
     path: Path  # for an image inside a larger file: `file#position`
-    name: str  # of its class
+    name: str  # of its class; in multi-label data, its tags joined for display
     pixels: Pixels | None = None  # uint8 [H, W, C], for an image inside a larger file
+    group: str | None = None  # shared by shots of one thing, which belong on one side of any split
+    tags: tuple[str, ...] | None = None  # in multi-label data only, where an image has any number of labels
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return (self.name,) if self.tags is None else self.tags
+
+    def tagged(self, tags: Iterable[str]) -> Self:
+        """This image as a sample of multi-label data."""
+        ordered = tuple(sorted(set(tags)))
+        return self._replace(name=", ".join(ordered), tags=ordered)
 
     @property
     def source(self) -> Path | Pixels:
@@ -43,6 +52,10 @@ Splits = dict[str, list[Sample]]  # keyed by some of SCORING_ORDER; no list is e
 class Dataset(NamedTuple):
     name: str
     splits: Splits
+
+    @property
+    def multi_label(self) -> bool:
+        return self.scoring_samples[0].tags is not None
 
     @property
     def scoring_split(self) -> str:
@@ -63,26 +76,18 @@ def split_called(name: str) -> str | None:
     return next((key for key, words in _SPLITS.items() if re.fullmatch(f"{_FILLER}({words}){_FILLER}", spelled)), None)
 
 
-def class_indices(samples: Sequence[Sample], card: ModelCard) -> list[int]:
-    """Each sample's output index, found by its class name among the model's class ids, then its labels."""
-    known: dict[str, list[int]] = {}
-    for index, label in enumerate(card.labels):
-        known.setdefault(composed(label), []).append(index)
-    known |= {class_id: [index] for index, class_id in enumerate(card.class_ids or ())}
-    names = sorted({sample.name for sample in samples})
-    if unknown := [name for name in names if name not in known]:
-        raise DataError(
-            f"the model has no class called {some(unknown)}; "
-            f"name each folder or label after one of its classes: {some(card.class_ids or card.labels)}"
-        )
-    if ambiguous := [name for name in names if len(known[name]) > 1]:
-        raise DataError(f"the model has several classes called {some(ambiguous)}; name the folder by its class id")
-    return [known[sample.name][0] for sample in samples]
+def label_names(samples: Iterable[Sample]) -> list[str]:
+    return sorted({label for sample in samples for label in sample.labels})
 
 
 def composed(name: str) -> str:
     """macOS stores é as e and an accent; other systems as one character."""
     return unicodedata.normalize("NFC", name)
+
+
+def loosely(name: str) -> str:
+    """The same for Sea_Lion, sea-lion and sea lion. Signs stay, as A+, A- and -1 are classes of their own."""
+    return " ".join(re.sub(r"(?<=\w)[-_](?=\w)", " ", composed(name).casefold()).split())
 
 
 def some(names: Sequence[object], most: int = 10) -> str:
