@@ -65,10 +65,14 @@ def colour_folders(folder, each=4):
     return folder
 
 
-def colour_model(path, labels=tuple(COLOURS), size=8, ballast=0, logit_scale=1 / 64, fragile=False, **card_fields):
-    """A model file that answers softmax(mean colour * logit_scale).
+def colour_model(
+    path, labels=tuple(COLOURS), size=8, ballast=0, logit_scale=1 / 64, fragile=False, features=False, **card_fields
+):
+    """A model file that answers softmax(mean colour * logit_scale), or with `multi_label` a sigmoid centred on 128.
 
     Each unit of `ballast` adds a few ms an image. A `fragile` model answers NaN for an image that lacks a colour.
+    With `features`, `embedding` is the mean colour at length 1, and `distance` is 1 less its largest part: 0.02 for
+    red, 0.42 for grey and 1 for black.
     """
     nodes = [
         helper.make_node("Cast", ["image"], ["floats"], to=TensorProto.FLOAT),
@@ -90,13 +94,29 @@ def colour_model(path, labels=tuple(COLOURS), size=8, ballast=0, logit_scale=1 /
         helper.make_node("Div", ["mean", "mean"], ["one"]) if fragile else None,
         helper.make_node("Mul", ["mean", "one"], ["same"]) if fragile else None,
         helper.make_node("Mul", ["same" if fragile else "mean", "scale"], ["logits"]),
-        helper.make_node("Softmax", ["logits"], ["probabilities"]),
     ]
+    if card_fields.get("multi_label"):
+        weights["middle"] = np.float32(128 * logit_scale)
+        nodes.append(helper.make_node("Sub", ["logits", "middle"], ["centred"]))
+        nodes.append(helper.make_node("Sigmoid", ["centred"], ["probabilities"]))
+    else:
+        nodes.append(helper.make_node("Softmax", ["logits"], ["probabilities"]))
+    outputs = {"probabilities": ["N", 3]}
+    if features:
+        weights |= {"across": np.int64([1]), "tiny": np.float32(1e-6), "unit": np.float32(1)}
+        outputs |= {"embedding": ["N", 3], "distance": ["N"]}
+        nodes += [
+            helper.make_node("ReduceL2", ["mean", "across"], ["length"]),
+            helper.make_node("Max", ["length", "tiny"], ["divisor"]),
+            helper.make_node("Div", ["mean", "divisor"], ["embedding"]),
+            helper.make_node("ReduceMax", ["embedding", "across"], ["largest"], keepdims=0),
+            helper.make_node("Sub", ["unit", "largest"], ["distance"]),
+        ]
     graph = helper.make_graph(
         [node for node in nodes if node],
         "colours",
         [helper.make_tensor_value_info("image", TensorProto.UINT8, ["N", size, size, 3])],
-        [helper.make_tensor_value_info("probabilities", TensorProto.FLOAT, ["N", 3])],
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in outputs.items()],
         [numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items() if value is not None],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)

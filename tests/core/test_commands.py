@@ -59,7 +59,7 @@ def test_eval_writes_a_page_and_records_its_result(tmp_path):
     assert [shift["unchanged"] for shift in result["shifts"]] == [1, 1, 1]
     assert "Top-1 100.00%" in (tmp_path / "m.html").read_text()
     recorded = {"top1": 1, "images": 12, "data": "paint", "confidence": result["confidence"]}
-    assert Classifier(model).card.accuracy.model_dump() == recorded
+    assert Classifier(model).card.accuracy.model_dump(exclude_none=True) == recorded
 
 
 def test_a_mistake_is_one_line(colours, tmp_path):

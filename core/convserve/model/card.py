@@ -4,14 +4,16 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, computed_field, model_validator
 
 from convserve.errors import ModelError, UnavailableViewError
 
 METADATA_KEY = "convserve"
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = (1, 2)  # those that this reader knows
 INPUT_NAME = "image"  # uint8 [N, height, width, channels]
 OUTPUT_NAME = "probabilities"  # float32 [N, classes]
+EMBEDDING_NAME = "embedding"  # optional, float32 [N, features]: the pooled features, scaled to length 1
+DISTANCE_NAME = "distance"  # optional, float32 [N]: how far the embedding is from those of the training images
 _BASE64 = r"^([A-Za-z0-9+/]{4})+([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 
 
@@ -19,7 +21,7 @@ class ResizeRule(BaseModel):
     """How an image of any size becomes the model's input.
 
     The image is scaled to `size / crop_fraction`, and the middle `size` is kept. `crop` keeps the aspect ratio
-    and covers that box; `stretch` fills it exactly.
+    and covers that box; `stretch` fills it exactly; `pad` keeps the aspect ratio and fits inside it.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -27,7 +29,7 @@ class ResizeRule(BaseModel):
     height: int = Field(gt=0)
     width: int = Field(gt=0)
     channels: Literal[1, 3] = 3
-    mode: Literal["crop", "stretch"] = "crop"
+    mode: Literal["crop", "stretch", "pad"] = "crop"
     crop_fraction: float = Field(default=1.0, gt=0, le=1)
     filter: Literal["bilinear", "bicubic", "lanczos"] = "bicubic"
 
@@ -37,12 +39,37 @@ class ResizeRule(BaseModel):
 
 
 class Accuracy(BaseModel):
-    """Top-1 accuracy (0 to 1), measured through the serving path on `images` images of `data`."""
+    """What new images will score (0 to 1), measured on `images` held-out images of `data`."""
 
-    top1: float
+    top1: float = Field(description="For a multi-label model, how often the likeliest label is one of the image's.")
     images: int
     data: str
     confidence: float | None = Field(default=None, description="Mean probability of the top class; drift's reference.")
+    interval: tuple[float, float] | None = Field(default=None, description="95% interval of `top1`.")
+    balanced: float | None = Field(default=None, description="Mean recall of the classes.")
+    map: float | None = Field(default=None, description="Mean average precision, for a multi-label model.")
+
+
+class OperatingPoint(BaseModel):
+    """What the held-out images give if answers from this confidence up are accepted."""
+
+    confidence: float
+    coverage: float = Field(description="Share of the images that are accepted.")
+    precision: float = Field(description="Share of the accepted answers that are right.")
+    images: int = Field(description="How many are accepted.")
+    interval: tuple[float, float] = Field(description="95% interval of `precision`.")
+
+
+class Thresholds(BaseModel):
+    """The cuts that turn a model's outputs into a decision, fitted on `images` held-out images."""
+
+    accept: float | None = Field(default=None, description="Least confidence to accept; absent if none meets `target`.")
+    target: float = Field(default=0.99, gt=0, lt=1, description="The precision that accepted answers are to have.")
+    images: int = 0
+    curve: list[OperatingPoint] = Field(default_factory=list, description="From the strictest cut to the loosest.")
+    unknown: float | None = Field(default=None, description="An image at a greater `distance` is unknown.")
+    unknown_share: float | None = Field(default=None, description="Of the held-out images; drift's reference.")
+    labels: list[float] | None = Field(default=None, description="Multi-label: the least probability of each label.")
 
 
 class VariantResult(BaseModel):
@@ -97,10 +124,11 @@ class Stage(BaseModel):
 
 
 class ModelCard(BaseModel):
-    format_version: int = FORMAT_VERSION
     labels: list[str] = Field(min_length=1, description="One for each output, in order.")
     class_ids: list[str] | None = Field(default=None, description="Such as n01443537, where the source has them.")
     resize: ResizeRule
+    multi_label: bool = Field(default=False, description="Each output is a probability of its own; they need no sum.")
+    thresholds: Thresholds | None = None
     provenance: dict[str, JsonValue] = Field(default_factory=dict, description="Where the weights came from.")
     accuracy: Accuracy | None = None
     optimization: Optimization | None = None
@@ -110,10 +138,18 @@ class ModelCard(BaseModel):
     )
 
     @model_validator(mode="after")
-    def _one_id_for_each_label(self) -> Self:
-        if self.class_ids is not None and len(self.class_ids) != len(self.labels):
-            raise ValueError(f"{len(self.class_ids)} class ids for {len(self.labels)} labels")
+    def _one_for_each_label(self) -> Self:
+        lists = {"class ids": self.class_ids, "thresholds": self.thresholds and self.thresholds.labels}
+        for name, values in lists.items():
+            if isinstance(values, list) and len(values) != len(self.labels):
+                raise ValueError(f"{len(values)} {name} for {len(self.labels)} labels")
         return self
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def format_version(self) -> int:
+        """The lowest that is safe. A reader of version 1 skips fields and outputs that it does not know."""
+        return 2 if self.multi_label or self.resize.mode == "pad" else 1
 
     @property
     def class_names(self) -> list[str]:
@@ -134,10 +170,10 @@ class ModelCard(BaseModel):
         """Read the card out of an ONNX file's metadata, which must have the key. `source` names the file in errors."""
         try:
             fields = json.loads(metadata[METADATA_KEY])
-            if isinstance(fields, dict) and (found := fields.get("format_version")) != FORMAT_VERSION:
+            if isinstance(fields, dict) and (found := fields.get("format_version")) not in FORMAT_VERSIONS:
                 raise ModelError(
-                    f"{source} has format version {found}, and this convserve reads version {FORMAT_VERSION}; "
-                    "upgrade convserve"
+                    f"{source} has format version {found}, and this convserve reads up to version "
+                    f"{FORMAT_VERSIONS[-1]}; upgrade convserve"
                 )
             return cls.model_validate(fields)
         except ValidationError as error:
