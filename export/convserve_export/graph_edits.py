@@ -77,6 +77,17 @@ def only_reader(value: ir.Value, *ops: str) -> ir.Node | None:
     return readers[0] if len(readers) == 1 and readers[0].op_type in ops and not value.is_graph_output() else None
 
 
+def upstream(value: ir.Value) -> set[ir.Node]:
+    """The nodes that `value` is computed by."""
+    found: set[ir.Node] = set()
+    waiting = [value.producer()]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += node.predecessors()
+    return found
+
+
 def name_of(value: ir.Value | None) -> str:
     name = value.name if value else None
     assert name  # `editable` and `tidy` name everything

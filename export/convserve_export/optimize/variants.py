@@ -22,7 +22,7 @@ from convserve_export.optimize.passes.fp16 import SUMMING, Fp16Converter
 from convserve_export.optimize.passes.int8 import CLIP_COSTS, Quantiser, quantisable
 from convserve_export.optimize.passes.stem import fold_stem
 from convserve_export.optimize.passes.tokens import drop_unread_tokens, split_attention
-from convserve_export.optimize.passes.weight_layers import layers_and_projections
+from convserve_export.optimize.passes.weight_layers import answering_layers
 
 _FOLDED, _BLOCKS = "normalisation folded into the stem", "space-to-depth stem"
 _TOKEN_REWRITES = {"unread tokens dropped": drop_unread_tokens, "attention split": split_attention}
@@ -122,7 +122,7 @@ def _with_int8_stem(start: Variant, stems: dict[str, ir.Model | None], network: 
     """Whichever stem is fastest in int8. Only the first layers are quantised and timed, as the rest is the same."""
 
     def front(model: ir.Model) -> ir.Model:
-        second = layers_and_projections(model)[1]
+        second = answering_layers(model)[1]
         return Quantiser(up_to(model, [name_of(second.node.outputs[0])]), network.pixels[:2]).build()
 
     options = {step: model for step, model in stems.items() if model is not None}

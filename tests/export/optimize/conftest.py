@@ -8,7 +8,7 @@ from PIL import Image
 
 from convserve.model.card import ModelCard, ResizeRule
 from convserve.model.file import save_model
-from convserve_export.graph_edits import editable
+from convserve_export.graph_edits import editable, up_to
 from convserve_export.optimize.inference import predict
 
 LABELS = ["a", "b", "c", "d"]
@@ -23,7 +23,7 @@ def _images(count, seed=0, shape=(SIZE, SIZE, 3)):
     return (colours + patches + random.normal(0, 8, (count, *shape))).clip(0, 255).astype(np.uint8)
 
 
-def _network(change=None, shape=(SIZE, SIZE, 3), width=16, kernel=5, seed=0, opset=18, **stem):
+def _network(change=None, shape=(SIZE, SIZE, 3), width=16, kernel=5, seed=0, opset=18, ending="Softmax", **stem):
     """An ONNX model. `change` may edit the dictionary of weights; further arguments are the stem's attributes."""
     random = np.random.default_rng(seed)
     weights = {"mean": np.array([123.7, 116.3, 103.5])[: shape[2], None, None]}
@@ -49,7 +49,7 @@ def _network(change=None, shape=(SIZE, SIZE, 3), width=16, kernel=5, seed=0, ops
     x = node("Relu", "relu4", layer("Conv", "grouped", x, (2 * width, 2, 3, 3), group=width, pads=[1] * 4))
     x = node("Flatten", "flat", node("GlobalAveragePool", "pooled", x))
     x = node("Relu", "relu5", layer("Gemm", "hidden", x, (32, 2 * width), transB=1))
-    node("Softmax", "probabilities", layer("Gemm", "logits", x, (len(LABELS), 32), transB=1), axis=1)
+    node(ending, "probabilities", layer("Gemm", "logits", x, (len(LABELS), 32), transB=1))
     weights["logits.w"] *= 4
     if change:
         change(weights)
@@ -65,7 +65,8 @@ def _network(change=None, shape=(SIZE, SIZE, 3), width=16, kernel=5, seed=0, ops
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
 
     # Centre the logits, so that every class wins sometimes.
-    weights["logits.b"] -= np.log(predict(editable(model(), opset), _images(16, shape=shape)) + 1e-30).mean(axis=0)
+    logits = predict(up_to(editable(model(), opset), ["logits"]), _images(16, shape=shape))
+    weights["logits.b"] -= logits.mean(axis=0)
     return model()
 
 

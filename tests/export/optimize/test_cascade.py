@@ -4,6 +4,7 @@ import onnx_ir as ir
 import pytest
 
 from convserve.runtime.cascade import margins
+from convserve_export.graph_edits import add_node
 from convserve_export.optimize.cascade import expected_losses, lowest_threshold
 from convserve_export.optimize.cascade_graph import join, seen_by
 from convserve_export.optimize.inference import predict, run, session_for
@@ -27,6 +28,28 @@ def test_each_image_gets_one_stages_answer_in_any_company(network, pictures, siz
     session = session_for(cascade)
     for batch in (np.arange(12), np.arange(12)[::-1], unsure, ~unsure, *np.arange(12)[:, None]):
         np.testing.assert_allclose(run(session, pixels[batch])[0], expected[batch], atol=1e-5)
+
+
+@pytest.mark.parametrize("cuts", [None, np.array([0.5, 0.4, 0.6, 0.5], np.float32)], ids=["one label", "several"])
+def test_unsure_images_get_the_mean_of_both_stages_and_further_outputs_pass_through(network, pictures, cuts):
+    pixels, ending = pictures(12), "Softmax" if cuts is None else "Sigmoid"
+    first, second = network(seed=1, ending=ending), network(shape=(20, 20, 3), ending=ending)
+    for model in (first, second):
+        embedding = add_node(model.graph, "LpNormalization", model.graph.node("flat").outputs[0])
+        embedding.name, embedding.dtype, embedding.shape = "embedding", ir.DataType.FLOAT, ir.Shape(["N", 32])
+        model.graph.outputs.append(embedding)
+    guesses, embeddings = run(session_for(first), pixels)
+    answers = predict(second, seen_by(second, (24, 24), pixels))
+    sureness = margins(guesses) if cuts is None else np.abs(guesses - cuts).min(axis=1)
+    threshold = float(np.median(sureness))
+
+    cascade = join(first, (24, 24), threshold, second, average=True, cuts=cuts)
+    onnx.checker.check_model(ir.to_proto(cascade), full_check=True)
+    assert [output.name for output in cascade.graph.outputs] == ["probabilities", "embedding"]
+    found = run(session_for(cascade), pixels)
+    expected = np.where(sureness[:, None] < threshold, (guesses + answers) / 2, guesses)
+    np.testing.assert_allclose(found[0], expected, atol=1e-5)
+    np.testing.assert_allclose(found[1], embeddings, atol=1e-6)
 
 
 def test_the_first_stage_sees_the_middle(network, pictures):

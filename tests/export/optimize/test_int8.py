@@ -138,6 +138,23 @@ def test_rounding_beats_the_nearest_weight_and_has_no_mean_error(network, pictur
     assert np.abs(ours.mean(axis=0)).max() < np.abs(nearest.mean(axis=0)).max() / 100
 
 
+@pytest.mark.parametrize("spread", [0, 1e-6, 1e-3, 1])
+@pytest.mark.parametrize("count", [1, 30, 2500])
+def test_an_input_that_barely_varies_has_its_true_covariance_and_is_rounded(network, spread, count):
+    layer = next(layer for layer in layers_of(network()) if layer.name == "hidden")
+    random = np.random.default_rng(0)
+    drift = np.linspace(0, 3, count)[:, None]
+    patches = (random.uniform(5, 50, 32) + spread * (random.normal(size=(count, 32)) + drift)).astype(np.float32)
+    moments = Moments(layer)
+    for start in range(0, count, 100):
+        moments.add(patches[start : start + 100])
+    expected = np.cov(patches.T, bias=True) if count > 1 else 0
+    np.testing.assert_allclose(moments.covariance()[0], expected, rtol=1e-3, atol=1e-11)
+    rounded = round_layer(layer, moments, input_scale=0.2)
+    found = patches @ (rounded.weight * rounded.scales[:, None]).T + rounded.bias
+    np.testing.assert_allclose(found, patches @ layer.weight.T + layer.bias, atol=1e-3 + 0.3 * spread)
+
+
 def test_a_rare_outlier_is_clipped_unless_clipping_is_costly():
     highs = np.ones((200, 16), np.float32)
     highs[0, 0] = 10

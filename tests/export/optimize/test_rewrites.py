@@ -8,7 +8,7 @@ from convserve_export.graph_edits import up_to
 from convserve_export.optimize.inference import predict
 from convserve_export.optimize.passes.channels import drop_dead_channels, equalise
 from convserve_export.optimize.passes.stem import fold_stem
-from convserve_export.optimize.passes.weight_layers import layers_and_projections, layers_of
+from convserve_export.optimize.passes.weight_layers import answering_layers, layers_of
 
 STEMS = [
     {"kernel": 7, "strides": [2, 2], "pads": [3] * 4},
@@ -34,7 +34,7 @@ def test_a_folded_stem_gives_the_same_activations(network, pictures, stem, block
     folded = fold_stem(model, blocks)
     np.testing.assert_allclose(predict(up_to(folded, ["stem"]), pixels), expected, atol=1e-4)
     assert "Mul" not in {node.op_type for node in folded.graph}
-    assert (layers_and_projections(folded)[0].strides == [1, 1]) == blocks
+    assert (answering_layers(folded)[0].strides == [1, 1]) == blocks
 
 
 def test_a_stem_that_does_not_fit_is_left_alone(network):

@@ -50,33 +50,41 @@ class Moments:
         channels, width = layer.weight.shape[1], layer.weight[0].size
         parts = next((n for n in range(1, channels) if channels % n == 0 and width <= n * _WIDEST_PART), channels)
         self.count = 0
-        self._sum = np.zeros((layer.groups * parts, width // parts))
-        self._products = np.zeros((*self._sum.shape, width // parts), np.float32)
+        self._mean = np.zeros((layer.groups * parts, width // parts))
+        self._products = np.zeros((*self._mean.shape, width // parts), np.float32)
         self._waiting: list[Floats] = []  # one large product is much faster than many thin ones
 
     def add(self, patches: Floats) -> None:
-        patches = patches.reshape(len(patches), *self._sum.shape)
         self.count += len(patches)
-        self._sum += patches.sum(axis=0)
-        self._waiting.append(patches)
+        self._waiting.append(patches.reshape(len(patches), *self._mean.shape))
         if sum(map(len, self._waiting)) >= _PATCHES_AT_ONCE:
             self._multiply()
 
     def mean(self) -> Floats:
         """[groups * parts, width of a part]."""
-        return (self._sum / self.count).astype(np.float32)
+        self._multiply()
+        return self._mean.astype(np.float32)
 
     def covariance(self) -> Floats:
         """[groups * parts, width of a part, width of a part]."""
         self._multiply()
-        mean = self.mean()
-        return self._products / np.float32(self.count) - mean[:, :, None] * mean[:, None]
+        return self._products / np.float32(self.count)
 
     def _multiply(self) -> None:
-        if self._waiting:
-            parts = np.concatenate(self._waiting).swapaxes(0, 1)
-            self._products += parts.swapaxes(1, 2) @ parts
-            self._waiting = []
+        """Chan's update, which only adds squares of centred values.
+
+        Taking the mean's square off at the end would leave rounding errors that outweigh a small variance.
+        """
+        if not self._waiting:
+            return
+        rows = np.concatenate([*self._waiting, self._waiting[0][:1]])  # the last row is for the move of the mean
+        new, self._waiting = len(rows) - 1, []
+        mean = rows[:-1].mean(axis=0, dtype=np.float64)
+        rows -= mean.astype(np.float32)
+        rows[-1] = (mean - self._mean) * (new * (self.count - new) / self.count) ** 0.5
+        self._mean += (mean - self._mean) * new / self.count
+        parts = rows.swapaxes(0, 1)
+        self._products += parts.swapaxes(1, 2) @ parts
 
 
 def observe(
@@ -104,6 +112,7 @@ def observe(
 
 
 def _range(tensor: Floats) -> Range:
+    tensor = np.atleast_2d(tensor)
     planes = tensor.reshape(*tensor.shape[:2], -1)
     return Range(planes.min(axis=2), planes.max(axis=2), int(np.count_nonzero(tensor[0] != 0)))
 

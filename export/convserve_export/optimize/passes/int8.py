@@ -9,7 +9,7 @@ from convserve.imaging.decode import Pixels
 from convserve_export.graph_edits import add_constant, add_node, name_of, only_reader, tidy
 from convserve_export.optimize.passes.calibration import QuantParams, observe
 from convserve_export.optimize.passes.rounding import round_layer
-from convserve_export.optimize.passes.weight_layers import Projection, WeightLayer, layers_and_projections
+from convserve_export.optimize.passes.weight_layers import Projection, WeightLayer, answering_layers
 
 # How much worse an error from clipping is than one from rounding. Some networks shrug off the loss of their rare,
 # large activations, and others depend on them, so the caller measures each.
@@ -83,9 +83,10 @@ class Quantiser:
 def quantisable(model: ir.Model) -> list[WeightLayer]:
     """Every layer but the one that gives the logits, which costs little and whose errors nothing averages out.
 
+    What only the further outputs need, such as the distance, stays as it is.
     A depthwise convolution before a gate stays in float too. It is no faster in int8, and doubles the divergence.
     """
-    layers = layers_and_projections(model)[:-1]
+    layers = answering_layers(model)[:-1]
     return [layer for layer in layers if not (layer.groups > 1 and layer.weight.shape[1] == 1 and _gives_floats(layer))]
 
 

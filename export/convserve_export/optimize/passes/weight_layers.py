@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
-from convserve_export.graph_edits import Floats, add_constant, constant, only_reader
+from convserve_export.graph_edits import Floats, add_constant, constant, only_reader, upstream
 
 
 @dataclass
@@ -128,8 +128,10 @@ class Projection(WeightLayer):
         return None
 
 
-def layers_and_projections(model: ir.Model) -> list[WeightLayer]:
-    return [layer for node in model.graph if (layer := WeightLayer.of(node) or Projection.of(node))]
+def answering_layers(model: ir.Model) -> list[WeightLayer]:
+    """The layers and projections on the way to the first output, in order. The last gives the logits."""
+    nodes = upstream(model.graph.outputs[0])
+    return [layer for node in model.graph if node in nodes and (layer := WeightLayer.of(node) or Projection.of(node))]
 
 
 def layers_of(model: ir.Model) -> list[WeightLayer]:
