@@ -1,3 +1,7 @@
+import io
+import os
+import types
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -28,11 +32,28 @@ def test_pixels_are_those_of_timms_own_transform(size, mode, fraction, filter):
     assert np.abs(to_pixels(encode(noise(*size)), rule) - expected.astype(int)).max() <= 2
 
 
+@pytest.mark.parametrize(
+    ("size", "inner", "corner"),
+    [
+        ((60, 20), (33, 11), (0, 6)),
+        ((20, 60), (8, 24), (12, 0)),
+        ((11, 8), (33, 24), (0, 0)),
+        ((999, 1), (33, 1), (0, 11)),
+    ],
+)
+def test_padding_keeps_the_whole_image_in_the_middle_of_grey(size, inner, corner):
+    expected = Image.new("RGB", (33, 24), (128, 128, 128))
+    expected.paste(noise(*size).resize(inner, Image.BICUBIC), corner)
+    padded = to_pixels(noise(*size), ResizeRule(height=24, width=33, mode="pad"))
+    assert np.abs(padded - np.asarray(expected, int)).max() <= 1
+
+
 @pytest.mark.parametrize("orientation", range(2, 9))
-def test_a_turned_image_is_cropped_where_the_upright_one_is(orientation):
+@pytest.mark.parametrize(("mode", "fraction"), [("crop", 0.8), ("pad", 1.0), ("pad", 0.9)])
+def test_a_turned_image_lies_where_the_upright_one_does(orientation, mode, fraction):
     stored = noise(61, 44)
     stored.getexif()[0x0112] = orientation
-    rule = ResizeRule(height=24, width=30, crop_fraction=0.8)
+    rule = ResizeRule(height=24, width=30, mode=mode, crop_fraction=fraction)
     turned = to_pixels(encode(stored, exif=stored.getexif().tobytes()), rule)
     assert np.abs(turned - to_pixels(ImageOps.exif_transpose(stored), rule).astype(int)).max() <= 1
 
@@ -47,7 +68,7 @@ def test_fine_detail_averages_out_instead_of_aliasing(format):
 @given(
     size=st.tuples(st.integers(1, 300), st.integers(1, 300)) | st.sampled_from([(1, 20_000), (20_000, 1)]),
     target=st.tuples(st.integers(1, 40), st.integers(1, 40)),
-    mode=st.sampled_from(["crop", "stretch"]),
+    mode=st.sampled_from(["crop", "stretch", "pad"]),
     fraction=st.sampled_from([1.0, 0.95, 0.875, 0.5]),
     channels=st.sampled_from([1, 3]),
     format=st.sampled_from(["JPEG", "PNG"]),
@@ -56,7 +77,7 @@ def test_any_size_fits_any_rule(size, target, mode, fraction, channels, format):
     rule = ResizeRule(height=target[0], width=target[1], mode=mode, crop_fraction=fraction, channels=channels)
     pixels = to_pixels(encode(Image.new("RGB", size, (90, 90, 90)), format), rule)
     assert (pixels.shape, pixels.dtype) == (rule.shape, np.uint8)
-    assert np.abs(pixels.astype(int) - 90).max() <= 1
+    assert np.abs((pixels[pixels != 128] if mode == "pad" else pixels).astype(int) - 90).max() <= 1
 
 
 def test_every_kind_of_source_gives_the_same_pixels(tmp_path):
@@ -65,6 +86,34 @@ def test_every_kind_of_source_gives_the_same_pixels(tmp_path):
     expected = to_pixels(path.read_bytes(), rule)
     for source in (path, str(path), scene(), np.asarray(scene()), np.asarray(scene().convert("RGBA"))):
         assert np.array_equal(to_pixels(source, rule), expected)
+
+    data, written, (out, into) = path.read_bytes(), io.BytesIO(), os.pipe()
+    written.write(data)
+    os.write(into, data)
+    os.close(into)
+    with path.open("rb") as file, os.fdopen(out, "rb") as pipe:
+        only_reads = types.SimpleNamespace(read=lambda: data)
+        for source in (bytearray(data), memoryview(data), file, file, written, pipe, only_reads):
+            assert np.array_equal(to_pixels(source, rule), expected)
+
+
+def test_a_file_that_is_wrongly_opened_is_not_called_damaged(tmp_path):
+    rule, path = ResizeRule(height=20, width=20), tmp_path / "scene.png"
+    scene().save(path)
+    with path.open() as text, pytest.raises(TypeError, match="'rb'"):
+        to_pixels(text, rule)
+    with path.open("rb") as closed:
+        pass
+    with pytest.raises(ImageError, match=r"cannot be read: .*closed file"):
+        to_pixels(closed, rule)
+
+
+@pytest.mark.parametrize(
+    "text", [b"BM", b"BMW,Audi,Volvo\n1,2,3\n", b"GIF89a is a format", b"II* notes", b"RIFF to WEBP, how?", b"[1]"]
+)
+def test_text_that_starts_like_an_image_is_not_one(text):
+    with pytest.raises(ImageError, match="not an image"):
+        to_pixels(text, ResizeRule(height=8, width=8))
 
 
 @pytest.mark.parametrize("pixels", [np.zeros((8, 8, 3), np.float32), np.zeros((3, 8, 8), np.uint8)])

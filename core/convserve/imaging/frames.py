@@ -31,11 +31,11 @@ STRIP_PIXELS = 1 << 17  # small enough to stay in the CPU's cache
 _SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG\r\n\x1a\n",
-    "WebP": rb"RIFF....WEBP",
+    "WebP": rb"RIFF....WEBP(VP8|.{0,2}$)",
     "AVIF": rb"....ftyp(avi[fs]|m[is]f1(....){1,8}?avi[fs])",
     "HEIF": rb"....ftyp(he[iv][cxms]|m[is]f1)",
-    "GIF": rb"GIF8[79]a",
-    "BMP": rb"BM",
+    "GIF": rb"GIF8[79]a(?![\t\n\r -~]{7})",  # no width and height are also words
+    "BMP": rb"BM.{12}[\x0c-\x7c]\0\0\0",  # with the size of its header, as plain text may start with BM
     "TIFF": rb"II[*+]\0|MM\0[*+]|II\0\*|MM\*\0",
 }
 _settings_lock = threading.Lock()

@@ -3,6 +3,7 @@
 import io
 import os
 import threading
+from typing import IO, NamedTuple
 
 import numpy as np
 from cykooz_resizer import CropBox, FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
@@ -12,8 +13,10 @@ from convserve.errors import ImageError, UnsupportedImageError
 from convserve.imaging.decode import MAX_MEGAPIXELS, Decoded, Pixels, Reserve, Size, decode, from_pillow
 from convserve.model.card import ResizeRule
 
-# Encoded bytes, a path, a Pillow image, or uint8 pixels: [H, W], or [H, W, C] in grey, RGB or RGBA.
-ImageSource = bytes | str | os.PathLike[str] | Image.Image | Pixels
+# Encoded bytes, a path, an open file, a Pillow image, or uint8 pixels: [H, W], or [H, W, C] in grey, RGB or RGBA.
+ImageSource = bytes | bytearray | memoryview | str | os.PathLike[str] | IO[bytes] | Image.Image | Pixels
+
+PAD_GREY = 128
 
 # Shrinking by whole factors while decoding is a coarse filter. Stopping this many times above the final scale
 # leaves the last step to the model's own filter. On camera photos that is about 0.5 grey levels from a full
@@ -26,6 +29,14 @@ _FILTERS = {
     "lanczos": ResizeAlg.convolution(FilterType.lanczos3),
 }
 _PIXEL_TYPES = {1: PixelType.U8, 3: PixelType.U8x3, 4: PixelType.U8x4}
+
+
+class _Span(NamedTuple):
+    """A part of one side of the stored image, in its pixels at full size, and how many pixels that becomes."""
+
+    start: float
+    length: float
+    pixels: int
 
 
 class _PerThread(threading.local):
@@ -47,35 +58,44 @@ def to_pixels(
     if width == rule.width and height == rule.height and rule.crop_fraction == 1 and decoded.step == (1, 1):
         return decoded.as_seen(decoded.pixels, rule.channels)
 
-    left, top, box_width, box_height = crop_box(width, height, rule)
-    left = width - left - box_width if mirror else left
-    top = height - top - box_height if flip else top
-    if transpose:
-        resized = _resize(decoded, (top, left, box_height, box_width), rule.height, rule.width, rule.filter)
-    else:
-        resized = _resize(decoded, (left, top, box_width, box_height), rule.width, rule.height, rule.filter)
-    return decoded.as_seen(resized, rule.channels)
+    scaled_width, scaled_height = _scaled_size(width, height, rule)
+    across, down = _middle(width, scaled_width, rule.width, mirror), _middle(height, scaled_height, rule.height, flip)
+    resized = _resize(decoded, *((down, across) if transpose else (across, down)), rule.filter)
+    return _pad(decoded.as_seen(resized, rule.channels), rule)
 
 
-def crop_box(width: int, height: int, rule: ResizeRule) -> tuple[float, float, float, float]:
-    """Left, top, width and height of the part that the model sees, in the image's own pixels.
-
-    Sizes and offsets round as in timm's and torchvision's resize-then-crop, so the pixel grids coincide.
-    """
-    scaled_width, scaled_height = int(rule.width / rule.crop_fraction), int(rule.height / rule.crop_fraction)
+def _scaled_size(width: int, height: int, rule: ResizeRule) -> tuple[int, int]:
+    """Sizes round as in timm's and torchvision's resize-then-crop, so the pixel grids coincide."""
+    box_width, box_height = int(rule.width / rule.crop_fraction), int(rule.height / rule.crop_fraction)
     if rule.mode == "crop":
-        scaled_width, scaled_height = (
-            max(scaled_width, width * scaled_height // height),
-            max(scaled_height, height * scaled_width // width),
-        )
-    left, top = round((scaled_width - rule.width) / 2), round((scaled_height - rule.height) / 2)
-    step_x, step_y = width / scaled_width, height / scaled_height
-    return left * step_x, top * step_y, rule.width * step_x, rule.height * step_y
+        return max(box_width, width * box_height // height), max(box_height, height * box_width // width)
+    if rule.mode == "pad":
+        scale = min(box_width / width, box_height / height)
+        return max(1, round(width * scale)), max(1, round(height * scale))
+    return box_width, box_height
+
+
+def _middle(length: int, scaled: int, wanted: int, backwards: bool) -> _Span:
+    """What is kept of a side of `length` pixels, once it is `scaled` and cut to at most `wanted`."""
+    kept, step = min(scaled, wanted), length / scaled
+    start = round((scaled - kept) / 2) * step
+    return _Span(length - start - kept * step if backwards else start, kept * step, kept)
+
+
+def _pad(pixels: Pixels, rule: ResizeRule) -> Pixels:
+    """It comes after turning and colour conversion, so that the border is the same for every file."""
+    if pixels.shape == rule.shape:
+        return pixels
+    rows, columns, _ = pixels.shape
+    top, left = (rule.height - rows) // 2, (rule.width - columns) // 2
+    padded = np.full(rule.shape, PAD_GREY, np.uint8)
+    padded[top : top + rows, left : left + columns] = pixels
+    return padded
 
 
 def _decode(source: ImageSource, enough: Size, max_megapixels: float, reserve: Reserve | None) -> Decoded:
-    if isinstance(source, bytes):
-        return decode(source, enough, max_megapixels, reserve)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return decode(bytes(source), enough, max_megapixels, reserve)
     if isinstance(source, str | os.PathLike):
         try:
             with io.FileIO(source) as file:  # half the system calls of a buffered file
@@ -90,7 +110,9 @@ def _decode(source: ImageSource, enough: Size, max_megapixels: float, reserve: R
             )
         source = Image.fromarray(source[..., 0] if source.shape[2:] == (1,) else source)
     if not isinstance(source, Image.Image):
-        raise TypeError(f"expected bytes, a path, a Pillow image or an array, not {type(source).__name__}")
+        if not hasattr(source, "read"):
+            raise TypeError(f"expected bytes, a path, a file, a Pillow image or an array, not {type(source).__name__}")
+        return decode(_read(source), enough, max_megapixels, reserve)
     if 0 in source.size:
         raise ImageError("the image has no pixels")
     try:
@@ -99,9 +121,23 @@ def _decode(source: ImageSource, enough: Size, max_megapixels: float, reserve: R
         raise ImageError(f"the image is truncated or damaged: {error}") from None
 
 
-def _resize(decoded: Decoded, box: tuple[float, ...], width: int, height: int, filter_name: str) -> Pixels:
-    """Resize only `box`, so that a very long, thin image costs no more than a square one."""
+def _read(file: IO[bytes]) -> bytes:
+    """The whole of it, as `Image.open` takes it: a BytesIO that was just written stands at its end."""
+    try:
+        if getattr(file, "seekable", bool)():
+            file.seek(0)
+        data = "" if isinstance(file, io.TextIOBase) else file.read()
+    except (OSError, ValueError) as error:  # the latter, if it is closed
+        raise ImageError(f"the file cannot be read: {getattr(error, 'strerror', None) or error}") from None
+    if isinstance(data, str):
+        raise TypeError("the file is open as text; open it with mode 'rb'")
+    return bytes(data)
+
+
+def _resize(decoded: Decoded, across: _Span, down: _Span, filter_name: str) -> Pixels:
+    """Resize only these spans, so that a very long, thin image costs no more than a square one."""
     rows, columns, channels = decoded.pixels.shape
+    box, width, height = (across.start, down.start, across.length, down.length), across.pixels, down.pixels
     left, top, box_width, box_height = (max(0.0, edge / step) for edge, step in zip(box, decoded.step * 2, strict=True))
     # Rounding may leave the box a hair outside the image, which the resizer refuses.
     crop = CropBox(left, top, min(box_width, columns - left), min(box_height, rows - top))
