@@ -11,14 +11,16 @@ if TYPE_CHECKING:
     from convserve.errors import ConvserveError
     from convserve.imaging.decode import read_image
     from convserve.report import layer_report
-    from convserve.runtime.classifier import Classifier, Prediction
+    from convserve.runtime.answer import Answer, Prediction
+    from convserve.runtime.classifier import Classifier
 
-__all__ = ["Classifier", "ConvserveError", "Prediction", "layer_report", "read_image"]
+__all__ = ["Answer", "Classifier", "ConvserveError", "Prediction", "layer_report", "read_image"]
 
 # Imported on first use, so that `convserve --help` does not wait for numpy and onnxruntime.
 _HOMES = {
     "Classifier": "runtime.classifier",
-    "Prediction": "runtime.classifier",
+    "Answer": "runtime.answer",
+    "Prediction": "runtime.answer",
     "ConvserveError": "errors",
     "read_image": "imaging.decode",
     "layer_report": "report",

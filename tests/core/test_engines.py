@@ -18,6 +18,7 @@ from convserve.model.card import Optimization
 from convserve.runtime import engines, openvino_session, session
 from convserve.runtime.agreement import check_agreement
 from convserve.runtime.openvino_session import OpenVinoSession
+from convserve.runtime.outputs import Outputs
 from kit import colour_folders, colour_model, colour_probabilities, convserve, plain
 
 RELEASED = Path(__file__).parents[1] / "released"
@@ -44,8 +45,9 @@ def spoil(monkeypatch, which):
             super().__init__(graph, *arguments)
             self.shift = int(which(graph))
 
-        def run(self, pixels):
-            return np.roll(super().run(pixels), self.shift, axis=1)
+        def infer(self, *arguments):
+            outputs = super().infer(*arguments)
+            return outputs._replace(probabilities=np.roll(outputs.probabilities, self.shift, axis=1))
 
     monkeypatch.setattr(engines, "OpenVinoSession", Wrong)
 
@@ -89,9 +91,9 @@ def test_every_thread_gets_its_own_answers_from_openvino(colours):
 def test_groups_of_images_run_together_only_if_that_gives_the_same_answers(colours, monkeypatch, groups_are_wrong):
     infer, sizes = openvino_session._infer, []
 
-    def watched(request, pixels):
+    def watched(request, *arguments):
         sizes.append(size := request.get_input_tensor().shape[0])
-        return np.roll(infer(request, pixels), int(groups_are_wrong and size > 1), axis=1)
+        return Outputs(np.roll(infer(request, *arguments).probabilities, int(groups_are_wrong and size > 1), axis=1))
 
     monkeypatch.setattr(openvino_session, "_infer", watched)
     shades = [(25 * level, 100, 0) for level in range(10)]
@@ -130,9 +132,9 @@ def test_an_engine_that_gives_other_answers_is_never_used(colours, costs, monkey
 
 def test_wrong_logits_show_behind_a_sure_answer():
     sure, wrong = (np.exp([logits]) / np.exp(logits).sum() for logits in ([20.0, 0, 10], [20.0, 14, 0]))
-    check_agreement(lambda _: sure, None, sure)
+    check_agreement(Outputs(sure), Outputs(sure))
     with pytest.raises(DeviceError, match="differs"):
-        check_agreement(lambda _: wrong, None, sure)
+        check_agreement(Outputs(wrong), Outputs(sure))
 
 
 @pytest.mark.parametrize(("bf16", "cost_s", "advised"), [(True, 0.01, True), (False, 0.01, False), (True, 1e-4, False)])
@@ -191,6 +193,9 @@ def test_auto_takes_a_gpu_that_agrees(colours, gpu):
 
 
 class FailsToRun:
+    def get_outputs(self):
+        return [onnx.ValueInfoProto(name="probabilities")]
+
     def io_binding(self):
         raise RuntimeError("no kernel image is available")
 

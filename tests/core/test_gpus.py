@@ -17,6 +17,7 @@ class Watched:
 
     def __init__(self, path):
         self._session, self.sizes, self.go, self.dead = open_session(path), [], threading.Event(), False
+        self.get_outputs = self._session.get_outputs
         self.go.set()
 
     def io_binding(self):

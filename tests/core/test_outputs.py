@@ -1,82 +1,145 @@
-import os
-import signal
-import socket
-import subprocess
-import sys
+"""Decisions, labels, distances and embeddings, on each kind of session."""
 
-import onnx
+import io
+
+import numpy as np
+import onnx_ir as ir
 import pytest
 
-from convserve.cli.outputs import check_output
-from convserve.errors import ConvserveError
-from kit import colour_folders, colour_model, convserve
+from convserve import Classifier
+from convserve.errors import DeviceError, ModelError, UnavailableViewError
+from convserve.model.card import ModelCard, ResizeRule, Stage, Thresholds
+from convserve.model.file import save_model
+from convserve.runtime import engines
+from convserve.runtime.agreement import check_agreement
+from convserve.runtime.cascade import margins
+from convserve.runtime.openvino_session import OpenVinoSession
+from convserve.runtime.outputs import EVERYTHING, Outputs, Want
+from convserve.runtime.session import OnnxRuntimeSession, open_session
+from convserve_export.optimize.cascade_graph import join
+from kit import colour_model, plain
+
+RED, ORANGE, GREY = (220, 30, 30), (200, 150, 0), (120, 120, 120)
+SHADES = np.random.default_rng(0).integers(1, 256, (41, 3))
+PIXELS = np.broadcast_to(SHADES[:, None, None], (41, 8, 8, 3)).astype(np.uint8)
+DIRECTIONS = SHADES / np.linalg.norm(SHADES, axis=1, keepdims=True)
 
 
-def foreign_model(path):
-    model = onnx.load(colour_model(path))
-    del model.metadata_props[:]
-    onnx.save(model, path)
+@pytest.fixture(params=["onnxruntime", "openvino", "gpu"])
+def load(request, monkeypatch):
+    if request.param != "gpu":
+        return lambda path: Classifier(path, "cpu", engine=request.param)
+    monkeypatch.setattr(engines, "open_session", lambda model, device, gpu=0: open_session(model))
+    return lambda path: Classifier(path, "cuda")
 
 
-@pytest.mark.parametrize(
-    ("kind", "make", "words"),
-    [
-        ("page", colour_model, "not a convserve page"),
-        ("page", lambda path: path.write_text("<!doctype html><h1>My notes</h1>"), "not a convserve page"),
-        ("model", lambda path: path.write_bytes(b"PK\x03\x04 a checkpoint"), "not a convserve model"),
-        ("model", foreign_model, "not a convserve model"),
-        ("model", lambda path: path.mkdir(), "a folder"),
-        ("page", os.mkfifo, "a device or a pipe"),
-    ],
-)
-def test_what_convserve_did_not_write_is_never_replaced(tmp_path, kind, make, words):
-    make(tmp_path / "file")
-    with pytest.raises(ConvserveError, match=words):
-        check_output("--out", tmp_path / "file", kind)
+@pytest.fixture
+def deciding(tmp_path):
+    return colour_model(tmp_path / "m.onnx", features=True, thresholds=Thresholds(accept=0.8, unknown=0.3))
 
 
-def test_an_earlier_output_may_be_replaced_unless_it_is_an_input(tmp_path):
-    model, page = colour_model(tmp_path / "m.onnx"), tmp_path / "page.html"
-    page.touch()
-    for _ in range(2):
-        convserve("eval", model, colour_folders(tmp_path / f"data{_}"), "--html", page)
-    assert "data1" in page.read_text()
-    check_output("--out", model, "model")
-    (tmp_path / "link.onnx").symlink_to(model)
-    with pytest.raises(ConvserveError, match="also an input"):
-        check_output("--out", model, "model", [None, tmp_path / "link.onnx"])
+def test_each_answer_has_its_decision_and_a_caller_may_move_the_cut(load, deciding):
+    classifier, images = load(deciding), [plain(shade) for shade in (RED, ORANGE, GREY)]
+    assert [answer.decision for answer in classifier.predict(images)] == ["accept", "review", "unknown"]
+    assert [each.decision for each in classifier.predict(images, min_confidence=0.99)] == ["review"] * 2 + ["unknown"]
+    orange = classifier.predict(images[1], top_k=1)
+    assert (orange[0].label, orange.labels, orange.embedding) == ("red", None, None)
+    assert orange.distance == pytest.approx(0.2, abs=0.01)
+    looser = classifier.decide(orange, 0.5)
+    assert (looser, looser.decision, orange.decision) == (orange, "accept", "review")
+    with pytest.raises(ValueError, match="min_confidence is 90"):
+        classifier.predict(images, min_confidence=90)
 
 
-def test_a_place_that_cannot_be_written_is_found_before_the_work(colours):
-    with pytest.raises(ConvserveError, match="cannot be written"):
-        check_output("--out", colours / "inside" / "m.onnx", "model")
+def test_a_multi_label_model_names_every_label_that_passes(load, tmp_path):
+    classifier = load(colour_model(tmp_path / "m.onnx", multi_label=True))
+    answers = classifier.predict([plain((180, 250, 0)), plain((9, 9, 9))], top_k=1)
+    assert [(answer.labels, len(answer)) for answer in answers] == [(["green", "red"], 1), ([], 1)]
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "eval {model} {data} --html",
-        "load {url} --images {data} --html",
-        "export {model} --out",
-        "optimize {model} --data {data} --out",
-    ],
-)
-def test_every_output_option_is_guarded(colours, tmp_path, line):
-    (precious := tmp_path / "checkpoint.pt").write_bytes(b"a week of training")
-    with socket.socket() as closed:  # ours, and never listening
-        closed.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        words = line.format(model=colours, data=colour_folders(tmp_path / "data"), url=url).split()
-        assert "would be lost" in convserve(*words, precious, status=1).stderr
-    assert precious.read_bytes() == b"a week of training"
+def test_embeddings_have_length_1_and_come_only_when_asked_for(load, deciding):
+    classifier = load(deciding)
+    rows = classifier.embed(PIXELS)
+    np.testing.assert_allclose(rows, DIRECTIONS, atol=0.01)
+    np.testing.assert_allclose(np.linalg.norm(rows, axis=1), 1, atol=1e-6)
+    np.testing.assert_allclose(classifier.embed(PIXELS[3]), DIRECTIONS[3], atol=0.01)
+    assert (rows.dtype, classifier.embed([]).shape, classifier.embedding_size) == (np.float32, (0, 3), 3)
+    outputs = classifier.infer(PIXELS)
+    assert outputs.embedding is None
+    np.testing.assert_allclose(outputs.distance, 1 - DIRECTIONS.max(axis=1), atol=0.01)
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_in_mid_write_leaves_the_old_file_and_no_draft(tmp_path, stop):
-    model, data = colour_model(tmp_path / "m.onnx"), colour_folders(tmp_path / "data")
-    before = model.read_bytes()
-    program = f"import os, signal; signal.signal({stop:d}, signal.SIG_DFL)"  # under nohup it would be ignored
-    program += f"; os.fsync = lambda _: signal.raise_signal({stop:d}); import convserve.__main__"
-    done = subprocess.run([sys.executable, "-c", program, "eval", model, data, "--record"], capture_output=True)
-    assert done.returncode == 128 + stop
-    assert (sorted(tmp_path.iterdir()), model.read_bytes()) == ([data, model], before)
+def test_a_model_without_them_says_so(colours):
+    classifier = Classifier(colours)
+    answer = classifier.predict(plain("red"))
+    assert (answer.decision, answer.labels, answer.distance, classifier.has_distance) == (None, None, None, False)
+    with pytest.raises(UnavailableViewError, match="has no embedding output"):
+        classifier.embed(plain("red"))
+
+
+@pytest.mark.parametrize("multi_label", [False])
+@pytest.mark.parametrize("average", [False, True])
+def test_a_split_cascade_answers_as_its_graph_does(load, tmp_path, average, multi_label):
+    first, second = (
+        colour_model(tmp_path / f"{scale}.onnx", logit_scale=1 / scale, features=True, multi_label=multi_label)
+        for scale in (64, -20)
+    )
+    sureness = np.sort(margins(OnnxRuntimeSession(first).run(PIXELS), multi_label))
+    middle = 10 + np.diff(sureness[10:30]).argmax()  # rounding must not move an image to the other stage
+    threshold = float(sureness[middle : middle + 2].mean())
+    graph = join(ir.load(first), (8, 8), threshold, ir.load(second), average=average)
+    stages = [Stage(name="m", share=share, report={}) for share in (1, 0.5)]
+    card = ModelCard(labels=list("rgb"), resize=ResizeRule(height=8, width=8), stages=stages, multi_label=multi_label)
+    save_model(ir.to_proto(graph), card, path := tmp_path / "cascade.onnx")
+    expected = OnnxRuntimeSession(path).infer(PIXELS, EVERYTHING)
+    for found, right in zip(load(path).infer(PIXELS, EVERYTHING), expected, strict=True):
+        np.testing.assert_allclose(found, right, atol=0.02)
+
+
+def test_an_embedding_does_not_run_a_split_cascades_second_stage(deciding):
+    networks = engines.Networks([], engines.CascadeRule(threshold=2))
+    cascade = networks.joined([OnnxRuntimeSession(deciding), broken := OnnxRuntimeSession(deciding)])
+    broken._fetches = dict.fromkeys(Want, ("absent",))
+    np.testing.assert_allclose(cascade.infer(PIXELS, Want.EMBEDDING).embedding, DIRECTIONS, atol=1e-6)
+    with pytest.raises(ModelError):
+        cascade.infer(PIXELS)
+
+
+@pytest.mark.parametrize("output", ["distance", "embedding"])
+@pytest.mark.parametrize("factor", [0.5, np.nan])
+def test_an_engine_that_gets_only_a_further_output_wrong_is_refused(deciding, monkeypatch, output, factor):
+    class Wrong(OpenVinoSession):
+        def infer(self, *arguments):
+            outputs = super().infer(*arguments)
+            return outputs._replace(**{output: getattr(outputs, output) * factor})
+
+    monkeypatch.setattr(engines, "OpenVinoSession", Wrong)
+    with pytest.raises(DeviceError, match=f"{output} for the sample images"):
+        Classifier(deciding, engine="openvino")
+
+
+@pytest.mark.parametrize("wrong", [[0.9, 0.9, 0.9], [0.45, 0.45, 0.005], [0.01, 0.9, 0.9]])
+def test_the_check_holds_for_probabilities_that_have_no_fixed_sum(wrong):
+    right = Outputs(np.array([[0.9, 0.9, 0.01]]))
+    check_agreement(Outputs(np.array([[0.89, 0.9, 0.011]])), right)
+    with pytest.raises(DeviceError, match="differs"):
+        check_agreement(Outputs(np.array([wrong])), right)
+
+
+def test_files_and_buffers_are_one_image_each(colours, tmp_path):
+    classifier, content = Classifier(colours), plain("blue")
+    (path := tmp_path / "blue").write_bytes(content)
+    with path.open("rb") as file:
+        forms = [file, io.BytesIO(content), bytearray(content), memoryview(content)]
+        assert [classifier.predict(form) for form in forms] == [classifier.predict(content)] * 4
+        assert classifier.predict(forms) == [classifier.predict(content)] * 4
+
+
+def test_a_run_folder_stands_for_its_model(tmp_path):
+    with pytest.raises(ModelError, match=r"is a folder with no model\.onnx"):
+        Classifier(tmp_path)
+    (tmp_path / "checkpoint.pt").touch()
+    with pytest.raises(ModelError, match="let it finish"):
+        Classifier(tmp_path)
+    model = colour_model(tmp_path / "model.onnx")
+    assert Classifier(tmp_path).path == model

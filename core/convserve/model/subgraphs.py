@@ -7,13 +7,14 @@ import onnx
 from onnx import helper, numpy_helper
 
 from convserve.model.card import OUTPUT_NAME
+from convserve.model.cascade_rule import CascadeRule
 
 
 class Cascade(NamedTuple):
-    """Each stage is a whole model, from the cascade's input to probabilities."""
+    """Each stage is a whole model, from the cascade's input to probabilities. The first has the other outputs too."""
 
     first: onnx.ModelProto
-    threshold: float  # where the first stage's best class leads the next by less, the second stage answers
+    rule: CascadeRule
     second: onnx.ModelProto
 
 
@@ -53,11 +54,17 @@ def split_cascade(model: onnx.ModelProto) -> Cascade:
     gather, *_, scatter = branch.node  # one picks the unsure images, and the other puts their answers in place
     gather.op_type = "Identity"
     del gather.input[1:]
-    first, second = extract(model, last["TopK"].input[:1]), extract(model, scatter.input[2:], inner=branch)
+    makers = {node.output[0]: node for node in branch.node}
+    answers = makers[scatter.input[2]]
+    if averages := answers.op_type == "Mean":
+        (answers,) = (makers[name] for name in answers.input if makers[name].input[:1] != scatter.input[:1])
+    first = extract(model, [scatter.input[0], *(output.name for output in model.graph.output[1:])])
+    second = extract(model, [answers.output[0] if averages else scatter.input[2]], inner=branch)
     for stage in (first, second):
         stage.graph.node.append(helper.make_node("Identity", [stage.graph.output[0].name], [OUTPUT_NAME]))
         stage.graph.output[0].CopyFrom(model.graph.output[0])
-    return Cascade(first, float(numpy_helper.to_array(threshold)), second)
+    multi_label = next(node for node in model.graph.node if last["Less"].input[0] in node.output).op_type != "MatMul"
+    return Cascade(first, CascadeRule(float(numpy_helper.to_array(threshold)), averages, multi_label), second)
 
 
 def subgraph_reads(node: onnx.NodeProto) -> Iterator[str]:

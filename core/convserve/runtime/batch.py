@@ -2,29 +2,29 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
-from typing import NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
+from typing_extensions import TypeVar
 
 from convserve.errors import ModelError
 from convserve.imaging.decode import Pixels
-from convserve.runtime.session import Probabilities
 
 T = TypeVar("T")
-R = TypeVar("R")
+R = TypeVar("R", default=Any)
 
 
-class BatchResult(NamedTuple):
-    outcomes: list[Probabilities | Exception]  # for each image, float32 [classes] or what went wrong
+class BatchResult(NamedTuple, Generic[R]):
+    outcomes: list[R | Exception]  # for each image, its result or what went wrong
     decode_s: list[float]  # for each image
     inference_s: float
     inferred: int  # images that reached the model
 
 
 def process_batch(
-    images: Sequence[T], decode: Callable[[T], Pixels], run: Callable[[Pixels], Probabilities]
-) -> BatchResult:
-    """`decode` gives one image's uint8 [H, W, C], and `run` takes a stack of them."""
+    images: Sequence[T], decode: Callable[[T], Pixels], run: Callable[[Pixels], Iterable[R]]
+) -> BatchResult[R]:
+    """`decode` gives one image's uint8 [H, W, C], and `run` takes a stack of them and gives a result for each."""
     decoded, failures, decode_s = [], {}, []
     mark = perf_counter()
     for position, image in enumerate(images):

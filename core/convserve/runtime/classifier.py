@@ -4,31 +4,40 @@ import contextlib
 import copy
 import functools
 import itertools
+import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, overload
+from typing import Any, Self, TypeVar, overload
 
 import numpy as np
 from PIL import Image
 
 from convserve.cpus import cpu_budget
-from convserve.errors import ImageError, ModelError, NotAModelFileError
+from convserve.decisions.rule import decide
+from convserve.errors import ImageError, ModelError, NotAModelFileError, UnavailableViewError
 from convserve.files import stamp_of
 from convserve.imaging.decode import MAX_MEGAPIXELS, Pixels
 from convserve.imaging.preprocess import ImageSource, to_pixels
 from convserve.model.card import METADATA_KEY, ModelCard
+from convserve.model.paths import model_file
 from convserve.runtime.agreement import sample_pixels
+from convserve.runtime.answer import Answer as Answer
+from convserve.runtime.answer import Prediction as Prediction
+from convserve.runtime.answer import answers_from
 from convserve.runtime.batch import process_batch
 from convserve.runtime.devices import Device, Engine
 from convserve.runtime.engines import choose_backend, seconds_per_image
 from convserve.runtime.gpus import Gpus
 from convserve.runtime.memory import release_freed_memory
+from convserve.runtime.outputs import EVERYTHING, Floats, Outputs, Probabilities, Want
 from convserve.runtime.parallel import map_in_order
-from convserve.runtime.session import OnnxRuntimeSession, Probabilities, Session
+from convserve.runtime.session import OnnxRuntimeSession, Session
+
+R = TypeVar("R")
+Decode = Callable[[ImageSource], Pixels]
 
 BUNDLED_MODEL = Path(__file__).parents[1] / "bundled" / "cifar10.onnx"
 
@@ -39,17 +48,11 @@ BATCH_WORK_S = 0.15
 MAX_BATCH = 32
 # Below this, threads that decode at once mostly hand the GIL to and fro, so they take turns, a batch each.
 QUICK_DECODE_S = 0.00008
-
-
-@dataclass
-class Prediction:
-    index: int
-    label: str
-    probability: float
+_ONE_IMAGE = (bytes, bytearray, memoryview, str, os.PathLike, Image.Image)
 
 
 class Classifier:
-    """A convserve model file, ready to use. With no path, the bundled CIFAR-10 model.
+    """A convserve model file, or the one in a run folder, ready to use. With no path, the bundled CIFAR-10 model.
 
     Loading runs the model and checks its output, so a Classifier that exists works. It may be shared by threads.
     `cores` defaults to all that the process may use. `notes` explains what `auto` chose, where that may surprise.
@@ -62,14 +65,15 @@ class Classifier:
         cores: int | None = None,
         engine: Engine = "auto",
     ) -> None:
-        self.path = Path(path)
+        self.path = model_file(path)
         self.cores = cores or cpu_budget()
         self._stamp = stamp_of(self.path)
         reference, self.card = _open(self.path)
         samples = sample_pixels(self.card.resize)
-        total = self._run(functools.partial(reference.run, free_scratch_memory=True), samples[:2]).sum(axis=1)
-        if not np.allclose(total, 1, atol=0.01):
-            raise ModelError(f"{self.path.name} gave probabilities that sum to {total[0]:.4g}, not 1")
+        outputs = self._checked(functools.partial(reference.infer, free_scratch_memory=True), samples[:2], EVERYTHING)
+        _check_range(outputs.probabilities, self.card, self.path)
+        self.has_distance = outputs.distance is not None
+        self.embedding_size: int | None = None if outputs.embedding is None else outputs.embedding.shape[1]
 
         backend = choose_backend(self.path, self.card, reference, device, engine, self.cores)
         self.device, self.engine, self.notes = backend.device, backend.engine, backend.notes
@@ -93,74 +97,97 @@ class Classifier:
         return self.cores * (2 if self.gpus else 1)
 
     @overload
-    def predict(self, images: ImageSource, top_k: int = 5) -> list[Prediction]: ...  # type: ignore[overload-overlap]
+    def predict(self, images: ImageSource, top_k: int = 5, min_confidence: float | None = None) -> Answer: ...  # type: ignore[overload-overlap]
     @overload
-    def predict(self, images: Iterable[ImageSource], top_k: int = 5) -> list[list[Prediction]]: ...
     def predict(
-        self, images: ImageSource | Iterable[ImageSource], top_k: int = 5
-    ) -> list[Prediction] | list[list[Prediction]]:
-        """The `top_k` likeliest classes of one image, or of each of many, best first.
+        self, images: Iterable[ImageSource], top_k: int = 5, min_confidence: float | None = None
+    ) -> list[Answer]: ...
+    def predict(
+        self, images: ImageSource | Iterable[ImageSource], top_k: int = 5, min_confidence: float | None = None
+    ) -> Answer | list[Answer]:
+        """The `top_k` likeliest classes of one image, or of each of many, with its `decision` and `labels`.
 
-        An image is encoded bytes, a path, a Pillow image or uint8 pixels. The first bad one raises ImageError.
+        An image is a path, encoded bytes, a binary file, a Pillow image or uint8 pixels. The first bad one raises
+        ImageError. `min_confidence` takes the place of the model's own cut between `accept` and `review`.
         """
         if top_k < 1:
             raise ValueError(f"top_k is {top_k}; it must be at least 1")
-        if isinstance(images, bytes | str | os.PathLike | Image.Image) or (
-            isinstance(images, np.ndarray) and images.ndim < 4
-        ):
-            return self.predict([images], top_k)[0]
-        sources = list(images)
-        ranked = []
-        for position, (source, outcome) in enumerate(zip(sources, self.classify(sources, top_k), strict=True)):
-            if isinstance(outcome, ImageError):
-                name = source if isinstance(source, str | os.PathLike) else f"image {position}"
-                raise type(outcome)(f"{name}: {outcome}")
-            ranked.append(outcome)
-        return ranked
+        if min_confidence is not None and not 0 <= min_confidence <= 1:
+            raise ValueError(f"min_confidence is {min_confidence}; it must be from 0 to 1")
+        answers = self._answer_all(images, top_k, min_confidence, Want.ANSWER)
+        return answers[0] if _is_one_image(images) else answers
+
+    def embed(self, images: ImageSource | Iterable[ImageSource]) -> Floats:
+        """float32 [features] of length 1 for one image, or [N, features] for many. It takes what `predict` takes."""
+        size = self.need_embedding()
+        rows = [answer.embedding for answer in self._answer_all(images, 1, None, Want.EMBEDDING)]
+        return np.array(rows, np.float32).reshape(size if _is_one_image(images) else (-1, size))
+
+    def need_embedding(self) -> int:
+        """The size of an embedding. Raises, with the remedy, if the file has none."""
+        if self.embedding_size is None:
+            raise UnavailableViewError(
+                f"{self.path.name} has no embedding output; `convserve export` adds one to a model that has pooled "
+                "features, so export it again"
+            )
+        return self.embedding_size
 
     def classify(
-        self, images: Sequence[ImageSource], top_k: int, max_megapixels: float = MAX_MEGAPIXELS
-    ) -> Iterator[list[Prediction] | ImageError]:
-        """As `score`, but ranked."""
-        outcomes = self.score(images, lambda image: to_pixels(image, self.card.resize, max_megapixels))
-        while some := list(itertools.islice(outcomes, self.batch_size)):
-            rows = [outcome for outcome in some if not isinstance(outcome, ImageError)]
-            rankings = iter(self.rank(np.array(rows), top_k) if rows else ())
-            yield from (outcome if isinstance(outcome, ImageError) else next(rankings) for outcome in some)
+        self,
+        images: Sequence[ImageSource],
+        top_k: int,
+        max_megapixels: float = MAX_MEGAPIXELS,
+        min_confidence: float | None = None,
+        want: Want = Want.ANSWER,
+    ) -> Iterator[Answer | ImageError]:
+        """As `answers`, within a limit on each image's size."""
+        decode = functools.partial(to_pixels, rule=self.card.resize, max_megapixels=max_megapixels)
+        return self.answers(images, decode, top_k, min_confidence, want)
+
+    def answers(
+        self,
+        images: Sequence[ImageSource],
+        decode: Decode | None = None,
+        top_k: int = 1,
+        min_confidence: float | None = None,
+        want: Want = Want.ANSWER,
+    ) -> Iterator[Answer | ImageError]:
+        """Each image's answer, or what `decode` finds wrong with it, in order. It uses all cores, in bounded memory."""
+        return self._map(images, decode, want, lambda outputs: self.answer(outputs, top_k, min_confidence))
 
     def score(
-        self, images: Sequence[ImageSource], decode: Callable[[ImageSource], Pixels] | None = None
+        self, images: Sequence[ImageSource], decode: Decode | None = None
     ) -> Iterator[Probabilities | ImageError]:
-        """Each image's float32 [classes], or what `decode` finds wrong with it, in order.
+        """As `answers`, but only float32 [classes]."""
+        return self._map(images, decode, Want.ANSWER, lambda outputs: outputs.probabilities)
 
-        It uses every core, in bounded memory.
-        """
-        decode = decode or functools.partial(to_pixels, rule=self.card.resize)
-        if len(images) == 1:
-            return iter(self._score_batch(images, decode, alone=True))
-        size = max(1, min(self.batch_size, len(images) // (4 * self.threads)))
-        batches = (images[start : start + size] for start in range(0, len(images), size))
-        scored = map_in_order(lambda batch: self._score_batch(batch, decode), batches, self.threads)
-        return itertools.chain.from_iterable(scored)
-
-    def run(self, pixels: Pixels, alone: bool = False) -> Probabilities:
-        """uint8 [N, H, W, C] to float32 [N, classes], always finite.
+    def infer(self, pixels: Pixels, want: Want = Want.ANSWER, alone: bool = False) -> Outputs:
+        """uint8 [N, H, W, C] to the model's outputs, always finite.
 
         It uses one core, as that gives most images a second when every core has its own batch. With `alone` the
         caller has nothing else to run, and this run takes all cores.
         """
         spread = alone and self.cores > 1 and self.seconds_per_image >= WORTH_THREADS_S and self._wide_session.done()
-        return self._run((self._wide_session.result() if spread else self._session).run, pixels)
+        return self._checked((self._wide_session.result() if spread else self._session).infer, pixels, want)
+
+    def run(self, pixels: Pixels, alone: bool = False) -> Probabilities:
+        """As `infer`, but only float32 [N, classes]."""
+        return self.infer(pixels, Want.ANSWER, alone).probabilities
+
+    def answer(self, outputs: Outputs, top_k: int, min_confidence: float | None = None) -> list[Answer]:
+        """Rank and decide each row of what `infer` gave."""
+        return answers_from(self.card, outputs, top_k, min_confidence)
 
     def rank(self, probabilities: Probabilities, top_k: int) -> list[list[Prediction]]:
-        """The `top_k` best of each row of float32 [N, classes]. Equal probabilities keep the labels' order."""
-        order = np.argsort(-probabilities, axis=1, kind="stable")[:, :top_k]
-        best = probabilities[np.arange(len(order))[:, None], order]
-        labels = self.card.labels
-        return [
-            [Prediction(index, labels[index], value) for index, value in zip(indices, values, strict=True)]
-            for indices, values in zip(order.tolist(), best.tolist(), strict=True)
-        ]
+        """The `top_k` best of each row of float32 [N, classes]."""
+        return [list(answer) for answer in self.answer(Outputs(probabilities), top_k)]
+
+    def decide(self, answer: Answer, min_confidence: float | None) -> Answer:
+        """A copy of `answer`, with the decision that another cut gives."""
+        other = copy.copy(answer)
+        distances = None if answer.distance is None else np.array([answer.distance], np.float32)
+        other.decision = decide(self.card, answer.probabilities[None], distances, min_confidence)[0].decision
+        return other
 
     def warm_up(self) -> None:
         """Prepare what the first runs would otherwise have to. This starts threads."""
@@ -194,39 +221,87 @@ class Classifier:
         opener.shutdown(wait=False)
         return opening
 
-    def _score_batch(
-        self, images: Sequence[ImageSource], decode: Callable[[ImageSource], Pixels], alone: bool = False
-    ) -> list[Probabilities | ImageError]:
+    def _answer_all(self, images: Any, top_k: int, min_confidence: float | None, want: Want) -> list[Answer]:
+        sources = [images] if _is_one_image(images) else list(images)
+        answers = []
+        for position, outcome in enumerate(self.answers(sources, None, top_k, min_confidence, want)):
+            if isinstance(outcome, ImageError):
+                name = sources[position] if isinstance(sources[position], str | os.PathLike) else f"image {position}"
+                raise type(outcome)(f"{name}: {outcome}")
+            answers.append(outcome)
+        return answers
+
+    def _map(
+        self, images: Sequence[ImageSource], decode: Decode | None, want: Want, rows: Callable[[Outputs], Iterable[R]]
+    ) -> Iterator[R | ImageError]:
+        """`rows` turns the outputs of a batch into a result for each of its images."""
+        decode, alone = decode or functools.partial(to_pixels, rule=self.card.resize), len(images) == 1
+
+        def process(batch: Sequence[ImageSource]) -> list[R | ImageError]:
+            return self._process(batch, decode, lambda pixels: rows(self.infer(pixels, want, alone)))
+
+        if alone:
+            return iter(process(images))
+        size = max(1, min(self.batch_size, len(images) // (4 * self.threads)))
+        batches = (images[start : start + size] for start in range(0, len(images), size))
+        return itertools.chain.from_iterable(map_in_order(process, batches, self.threads))
+
+    def _process(
+        self, images: Sequence[ImageSource], decode: Decode, run: Callable[[Pixels], Iterable[R]]
+    ) -> list[R | ImageError]:
         with contextlib.ExitStack() as decoding:
             if self._decodes_are_quick:
                 decoding.enter_context(self._decoding_turn)
 
-            def run(pixels: Pixels) -> Probabilities:
+            def run_decoded(pixels: Pixels) -> Iterable[R]:
                 decoding.close()
-                return self.run(pixels, alone)
+                return run(pixels)
 
-            result = process_batch(images, decode, run)
+            result = process_batch(images, decode, run_decoded)
         self._decodes_are_quick = sum(result.decode_s) < QUICK_DECODE_S * len(images)
-        outcomes: list[Probabilities | ImageError] = []
+        outcomes: list[R | ImageError] = []
         for outcome in result.outcomes:
-            if not isinstance(outcome, np.ndarray | ImageError):
+            if isinstance(outcome, Exception) and not isinstance(outcome, ImageError):
                 raise outcome
             outcomes.append(outcome)
         return outcomes
 
-    def _run(self, run: Callable[[Pixels], Probabilities], pixels: Pixels) -> Probabilities:
+    def _checked(self, infer: Callable[[Pixels, Want], Outputs], pixels: Pixels, want: Want) -> Outputs:
         try:
-            probabilities = run(pixels)
+            outputs = probabilities, distance, embedding = infer(pixels, want)
         except ModelError as error:
             raise ModelError(f"{self.path.name} failed to run: {error}") from None
-        if probabilities.shape != (len(pixels), len(self.card.labels)):
+        count = len(pixels)
+        if probabilities.shape != (count, len(self.card.labels)):
             raise ModelError(
                 f"{self.path.name} gave an output of shape {list(probabilities.shape)} "
-                f"for {len(pixels)} images and {len(self.card.labels)} labels"
+                f"for {count} images and {len(self.card.labels)} labels"
             )
         if not np.isfinite(probabilities).all():
             raise ModelError(f"{self.path.name} gave a probability that is not a finite number")
-        return probabilities
+        if distance is not None and (distance.shape != (count,) or not math.isfinite(sum(distance.tolist()))):
+            raise ModelError(f"{self.path.name} gave no distance that is one finite number for each image")
+        if embedding is None:
+            return outputs
+        if embedding.ndim != 2 or len(embedding) != count or not np.isfinite(embedding).all():
+            raise ModelError(f"{self.path.name} gave no embedding that is one finite vector for each image")
+        # In bf16 and fp16, the graph's own scaling leaves the length off in its third digit.
+        embedding /= np.maximum(np.linalg.norm(embedding, axis=1, keepdims=True), 1e-12)
+        return outputs
+
+
+def _is_one_image(images: object) -> bool:
+    if isinstance(images, np.ndarray):
+        return images.ndim < 4
+    return isinstance(images, _ONE_IMAGE) or hasattr(images, "read")
+
+
+def _check_range(probabilities: Probabilities, card: ModelCard, path: Path) -> None:
+    if card.multi_label:
+        if (outside := probabilities[np.abs(probabilities - 0.5) > 0.501]).size:
+            raise ModelError(f"{path.name} gave a probability of {outside[0]:.4g}, which is not from 0 to 1")
+    elif not np.allclose(total := probabilities.sum(axis=1), 1, atol=0.01):
+        raise ModelError(f"{path.name} gave probabilities that sum to {total[0]:.4g}, not 1")
 
 
 def _open(path: Path) -> tuple[OnnxRuntimeSession, ModelCard]:

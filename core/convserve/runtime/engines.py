@@ -12,11 +12,13 @@ from convserve.cpus import has_bf16
 from convserve.errors import DeviceError, ModelError
 from convserve.imaging.decode import Pixels
 from convserve.model.card import ModelCard
+from convserve.model.cascade_rule import CascadeRule
 from convserve.runtime.agreement import check_agreement, sample_pixels
 from convserve.runtime.cascade import CascadeSession
 from convserve.runtime.devices import Device, Engine, cuda_gpus
 from convserve.runtime.gpus import Gpus
 from convserve.runtime.openvino_session import OpenVinoSession
+from convserve.runtime.outputs import EVERYTHING
 from convserve.runtime.session import ModelSource, OnnxRuntimeSession, Session, has_cuda_support, open_session
 
 # Under this cost for one image, batches on onnxruntime leave too little to gain to be worth OpenVINO's memory.
@@ -38,7 +40,7 @@ class Networks(NamedTuple):
     """A model's one network, or a cascade's two. Those are checked apart, as whichever answers hides the other."""
 
     graphs: Sequence[ModelSource]
-    threshold: float | None = None
+    rule: CascadeRule | None = None
 
     @classmethod
     def of(cls, model: ModelSource, is_cascade: bool) -> "Networks":
@@ -47,22 +49,23 @@ class Networks(NamedTuple):
         from convserve.model.file import read_model  # onnx is slow to import
         from convserve.model.subgraphs import split_cascade
 
-        first, threshold, second = split_cascade(read_model(model))
-        return cls([first.SerializeToString(), second.SerializeToString()], threshold)
+        first, rule, second = split_cascade(read_model(model))
+        return cls([first.SerializeToString(), second.SerializeToString()], rule)
 
     def on_openvino(self, reference: Session, pixels: Pixels, streams: int) -> list[tuple[Session, OpenVinoSession]]:
         """Each network on onnxruntime and on OpenVINO. `reference` is the whole model's. Raises if they disagree."""
         with ThreadPoolExecutor(len(self.graphs)) as meanwhile:
             compiling = meanwhile.map(lambda graph: OpenVinoSession(graph, streams), self.graphs)
-            references = [reference] if self.threshold is None else list(map(OnnxRuntimeSession, self.graphs))
-            expected = [each.run(pixels) for each in references]
+            whole = self.rule is None and isinstance(reference, OnnxRuntimeSession)
+            references = [reference] if whole else list(map(OnnxRuntimeSession, self.graphs))
+            expected = [each.infer(pixels, EVERYTHING) for each in references]
         pairs = list(zip(references, compiling, strict=True))
         for (_, session), output in zip(pairs, expected, strict=True):
-            check_agreement(session.run, pixels, output)
+            check_agreement(session.infer(pixels, EVERYTHING), output)
         return pairs
 
     def joined(self, sessions: Sequence[Session]) -> Session:
-        return sessions[0] if self.threshold is None else CascadeSession(sessions[0], self.threshold, sessions[1])
+        return sessions[0] if self.rule is None else CascadeSession(sessions[0], self.rule, sessions[1])
 
 
 def has_openvino() -> bool:
@@ -161,12 +164,12 @@ def _checked_gpus(path: Path, card: ModelCard, reference: OnnxRuntimeSession, de
     if card.is_cascade:
         for graph in Networks.of(path, is_cascade=True).graphs:
             stage = Gpus([open_session(graph, device)], shape)
-            check_agreement(stage.run, pixels, OnnxRuntimeSession(graph).run(pixels))
+            check_agreement(stage.infer(pixels, EVERYTHING), OnnxRuntimeSession(graph).infer(pixels, EVERYTHING))
         # With a margin near the threshold either stage may answer, so the other GPUs are held to the first.
-        expected = Gpus(sessions[:1], shape).run(pixels)
+        expected = Gpus(sessions[:1], shape).infer(pixels, EVERYTHING)
     else:
-        expected = reference.run(pixels)
+        expected = reference.infer(pixels, EVERYTHING)
     for session in sessions:
-        check_agreement(Gpus([session], shape).run, pixels, expected)
+        check_agreement(Gpus([session], shape).infer(pixels, EVERYTHING), expected)
     halved = card.optimization is not None and card.optimization.chosen.startswith("fp16")
     return Gpus(sessions, shape, "fp16" if halved else "fp32")

@@ -1,6 +1,9 @@
 """A thread for each GPU, which runs whatever the decoding threads have made ready as one batch."""
 
 import contextlib
+import functools
+import itertools
+import operator
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -12,9 +15,10 @@ import numpy as np
 
 from convserve.errors import ModelError, one_line
 from convserve.imaging.decode import Pixels
-from convserve.model.card import INPUT_NAME, OUTPUT_NAME
+from convserve.model.card import INPUT_NAME
 from convserve.runtime.batch import run_isolating
-from convserve.runtime.session import InferenceSession, Probabilities
+from convserve.runtime.outputs import Outputs, Want
+from convserve.runtime.session import InferenceSession, Session, fetches
 
 # A GPU plans its convolutions anew for each shape that it meets, so batches are padded to these few.
 BATCH_SIZES = (1, 4, 16, 32)
@@ -22,16 +26,18 @@ BATCH_SIZES = (1, 4, 16, 32)
 
 class _Job(NamedTuple):
     pixels: Pixels
-    answer: Future[Probabilities]
+    want: Want
+    answer: Future[Outputs]
 
 
-class Gpus:
-    """One session for each GPU. `run` may be called from any number of threads."""
+class Gpus(Session):
+    """One session for each GPU. `infer` may be called from any number of threads."""
 
     def __init__(
         self, sessions: Sequence[InferenceSession], shape: tuple[int, int, int], precision: str = "fp32"
     ) -> None:
         self._sessions, self._shape, self.precision = sessions, shape, precision
+        self._fetches = fetches(sessions[0])
         self._free: SimpleQueue[InferenceSession] = SimpleQueue()
         for session in sessions:
             self._free.put(session)
@@ -45,16 +51,16 @@ class Gpus:
         """Before any other use."""
         for session in self._sessions:
             for size in BATCH_SIZES:
-                _run_padded(session, [np.zeros((size, *self._shape), np.uint8)])
+                self._run_blank(session, size)
         self._run_sizes.clear()
 
-    def run(self, pixels: Pixels) -> Probabilities:
+    def infer(self, pixels: Pixels, want: Want = Want.ANSWER) -> Outputs:
         most = BATCH_SIZES[-1]
-        jobs = [_Job(pixels[start : start + most], Future()) for start in range(0, len(pixels), most)]
+        jobs = [_Job(pixels[start : start + most], want, Future()) for start in range(0, len(pixels), most)]
         for job in jobs:
             self._jobs.append(job)
             self._threads.submit(self._take_turn)
-        return np.concatenate([job.answer.result() for job in jobs])
+        return Outputs.concatenate([job.answer.result() for job in jobs])
 
     def take_run_sizes(self) -> Iterator[int]:
         """The number of images in each run since the last call, without padding."""
@@ -74,10 +80,12 @@ class Gpus:
             self._free.put(session)
 
     def _answer(self, session: InferenceSession, jobs: list[_Job]) -> None:
-        def run_joined(some: Sequence[_Job]) -> list[Probabilities]:
-            rows = _run_padded(session, [job.pixels for job in some])
-            self._run_sizes.append(len(rows))
-            return np.split(rows, np.cumsum([len(job.pixels) for job in some[:-1]], dtype=int))
+        def run_joined(some: Sequence[_Job]) -> list[Outputs]:
+            names = self._fetches[functools.reduce(operator.or_, (job.want for job in some))]
+            outputs = _run_padded(session, names, [job.pixels for job in some])
+            edges = [0, *itertools.accumulate(len(job.pixels) for job in some)]
+            self._run_sizes.append(edges[-1])
+            return [outputs.rows(*span, job.want) for job, span in zip(some, itertools.pairwise(edges), strict=True)]
 
         for job, outcome in zip(jobs, run_isolating(run_joined, jobs), strict=True):
             if isinstance(outcome, Exception):
@@ -88,21 +96,25 @@ class Gpus:
 
     def _works(self, session: InferenceSession) -> bool:
         with contextlib.suppress(ModelError):
-            _run_padded(session, [np.zeros((1, *self._shape), np.uint8)])
+            self._run_blank(session, 1)
             return True
         return False
 
+    def _run_blank(self, session: InferenceSession, size: int) -> None:
+        _run_padded(session, self._fetches[Want.ANSWER], [np.zeros((size, *self._shape), np.uint8)])
 
-def _run_padded(session: InferenceSession, parts: Sequence[Pixels]) -> Probabilities:
+
+def _run_padded(session: InferenceSession, names: Sequence[str], parts: Sequence[Pixels]) -> Outputs:
+    """The outputs called `names`. Their last rows may be padding."""
     try:
         pixels = np.concatenate(parts)
         size = next(size for size in BATCH_SIZES if size >= len(pixels))
         padded = np.resize(pixels, (size, *pixels.shape[1:])) if size > len(pixels) else pixels
         binding = session.io_binding()
         binding.bind_cpu_input(INPUT_NAME, padded)  # copies the bytes, a quarter of what floats would be, to the GPU
-        binding.bind_output(OUTPUT_NAME)
+        for name in names:
+            binding.bind_output(name)
         session.run_with_iobinding(binding)
-        probabilities: Probabilities = binding.copy_outputs_to_cpu()[0]
+        return Outputs.named(names[1:], binding.copy_outputs_to_cpu())
     except Exception as error:  # onnxruntime's errors share no base class
         raise ModelError(one_line(error)) from None
-    return probabilities[: len(pixels)]

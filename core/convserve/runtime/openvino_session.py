@@ -17,9 +17,10 @@ from convserve.errors import DeviceError, ModelError
 from convserve.imaging.decode import Pixels
 from convserve.runtime.agreement import check_agreement
 from convserve.runtime.memory import release_freed_memory
-from convserve.runtime.session import ModelSource, Probabilities
+from convserve.runtime.outputs import EVERYTHING, WANTS, Outputs, Want
+from convserve.runtime.session import ModelSource, Session
 
-_Example = tuple[Pixels, Probabilities]
+_Example = tuple[Pixels, Outputs]
 
 GROUP = 4
 _CONVERTER = "openvino.tools.ovc"
@@ -27,7 +28,7 @@ _importing = threading.Lock()
 _PRECISIONS = {"f32": "fp32", "f16": "fp16"}
 
 
-class OpenVinoSession:
+class OpenVinoSession(Session):
     """Up to `streams` runs at once, on one core each, at the precision that OpenVINO prefers for this CPU.
 
     Fixed shapes are 5 to 25% faster than an open batch size, so the graph is compiled for one image, and for a group
@@ -55,20 +56,20 @@ class OpenVinoSession:
     def add_all_streams(self, pixels: Pixels) -> None:
         """Now, for a caller that will time it."""
         group = np.resize(pixels, (GROUP, *pixels.shape[1:]))
-        while self._singles.try_adding() or self._groups.try_adding((group, self._singles.run(group))):
+        while self._singles.try_adding() or self._groups.try_adding((group, self._singles.infer(group, EVERYTHING))):
             pass
 
-    def run(self, pixels: Pixels) -> Probabilities:
+    def infer(self, pixels: Pixels, want: Want = Want.ANSWER) -> Outputs:
         grouped = len(pixels) // GROUP * GROUP
         if grouped and self._groups.has_idle():
             parts = (self._groups, pixels[:grouped]), (self._singles, pixels[grouped:])
-            return np.concatenate([streams.run(part) for streams, part in parts if len(part)])
+            return Outputs.concatenate([streams.infer(part, want) for streams, part in parts if len(part)])
         if not self._singles.has_idle():
             self._singles.add_later()
-        output = self._singles.run(pixels)
+        outputs = self._singles.infer(pixels, want)
         if grouped:
-            self._groups.add_later((pixels[:GROUP].copy(), output[:GROUP].copy()))
-        return output
+            self._groups.add_later((pixels[:GROUP].copy(), copy.deepcopy(outputs.rows(0, GROUP))))
+        return outputs
 
 
 class _Streams:
@@ -82,15 +83,17 @@ class _Streams:
         self._graph, self._batch, self._missing, self._threads = graph, batch, most, threads
         self._idle: SimpleQueue[Any] = SimpleQueue()
         self._adding = threading.Lock()
+        offered = {name for output in graph.outputs[1:] for name in output.names}
+        self._extras = {want: want.extras(offered) for want in WANTS}
         self.precision = ""
 
     def has_idle(self) -> bool:
         return not self._idle.empty()
 
-    def run(self, pixels: Pixels) -> Probabilities:
+    def infer(self, pixels: Pixels, want: Want) -> Outputs:
         request = self._idle.get()
         try:
-            return _infer(request, pixels)
+            return _infer(request, pixels, self._extras[want])
         finally:
             self._idle.put(request)
 
@@ -106,7 +109,7 @@ class _Streams:
             compiled = _core().compile_model(graph, "CPU", settings)
             request = compiled.create_infer_request()
         if example:
-            check_agreement(functools.partial(_infer, request), *example)
+            check_agreement(_infer(request, example[0], self._extras[EVERYTHING]), example[1])
         number_type = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
         self.precision = _PRECISIONS.get(number_type, number_type)
         self._idle.put(request)
@@ -128,15 +131,16 @@ class _Streams:
             threading.Thread(target=self.try_adding, args=(example,), name="openvino-stream").start()
 
 
-def _infer(request: Any, pixels: Pixels) -> Probabilities:
-    batch, rows = request.get_input_tensor().data, []
+def _infer(request: Any, pixels: Pixels, extras: list[str]) -> Outputs:
+    batch, parts = request.get_input_tensor().data, []
     if pixels.shape[1:] != batch.shape[1:] or pixels.dtype != batch.dtype:
         raise ModelError(f"it takes uint8 {list(batch.shape[1:])}, not {pixels.dtype} {list(pixels.shape[1:])}")
     with _as_model_error():
         for start in range(0, len(pixels), len(batch)):
             batch[:] = pixels[start : start + len(batch)]
-            rows.append(request.infer()[0])
-    return np.concatenate(rows)
+            results = request.infer(share_outputs=True)
+            parts.append(Outputs.named(extras, [results[key].copy() for key in (0, *extras)]))
+    return Outputs.concatenate(parts)
 
 
 @functools.cache

@@ -15,8 +15,11 @@ from onnxruntime import InferenceSession as InferenceSession
 from convserve.errors import DeviceError, ModelError, NotAModelFileError, one_line
 from convserve.model.card import INPUT_NAME
 from convserve.runtime.devices import Device
+from convserve.runtime.outputs import WANTS
+from convserve.runtime.outputs import Outputs as Outputs
+from convserve.runtime.outputs import Probabilities as Probabilities
+from convserve.runtime.outputs import Want as Want
 
-Probabilities = NDArray[np.float32]
 ModelSource = str | os.PathLike[str] | bytes
 
 _CPU, _CUDA, _WEBGPU = "CPUExecutionProvider", "CUDAExecutionProvider", "WebGpuExecutionProvider"
@@ -29,36 +32,45 @@ onnxruntime.disable_telemetry_events()
 class Session(Protocol):
     """A model on some engine and device. It may be shared by threads."""
 
-    @property
-    def precision(self) -> str:
-        """Of most of its arithmetic: fp32, bf16, fp16 or int8."""
+    precision: str  # of most of its arithmetic: fp32, bf16, fp16 or int8
+
+    def infer(self, pixels: NDArray[np.uint8], want: Want = Want.ANSWER) -> Outputs:
+        """uint8 [N, H, W, C] to the wanted outputs that the model has. Raises ModelError."""
 
     def run(self, pixels: NDArray[np.uint8]) -> Probabilities:
-        """uint8 [N, H, W, C] to the model's output. Raises ModelError."""
+        """Only the graph's first output."""
+        return self.infer(pixels).probabilities
 
 
-class OnnxRuntimeSession:
+class OnnxRuntimeSession(Session):
     """The reference: onnxruntime on the CPU, using `threads` cores for each run."""
 
     def __init__(self, model: ModelSource, threads: int = 1) -> None:
         self._session = open_session(model, threads=threads)
         self.metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
-        self._output = [self._session.get_outputs()[0].name]
+        self._fetches = fetches(self._session)
         parts = self._session.get_provider_graph_assignment_info()
         operators = {node.op_type for part in parts for node in part.get_nodes()}
         self.precision = "int8" if operators & _INTEGER_OPERATORS else "fp32"
 
-    def run(self, pixels: NDArray[np.uint8], free_scratch_memory: bool = False) -> Probabilities:
+    def infer(self, pixels: NDArray[np.uint8], want: Want = Want.ANSWER, free_scratch_memory: bool = False) -> Outputs:
         """Left alone, the arena that holds activations keeps its peak."""
         options = None
         if free_scratch_memory:
             options = onnxruntime.RunOptions()
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        names = self._fetches[want]
         try:
-            output: Probabilities = self._session.run(self._output, {INPUT_NAME: pixels}, options)[0]
+            values = self._session.run(names, {INPUT_NAME: pixels}, options)
         except Exception as error:  # onnxruntime's errors share no base class
             raise ModelError(one_line(error)) from None
-        return output
+        return Outputs.named(names[1:], values)
+
+
+def fetches(session: InferenceSession) -> dict[Want, list[str]]:
+    """The names of the outputs to ask for: the graph's first, and then the optional ones."""
+    first, *others = (output.name for output in session.get_outputs())
+    return {want: [first, *want.extras(others)] for want in WANTS}
 
 
 def open_session(model: ModelSource, device: Device = "cpu", threads: int = 1, gpu: int = 0) -> InferenceSession:
