@@ -10,8 +10,6 @@ import onnx_ir as ir
 from numpy.typing import ArrayLike, NDArray
 from onnx_ir.passes import common as passes
 
-from convserve.model.subgraphs import extract
-
 Floats = NDArray[np.float32]
 
 
@@ -57,7 +55,8 @@ def constant(value: ir.Value | None) -> NDArray[Any] | None:
 
 
 def add_constant(graph: ir.Graph, name: str, array: ArrayLike) -> ir.Value:
-    name = next(free for number in itertools.count() if (free := f"{name}.{number}") not in graph.initializers)
+    numbers = itertools.count(len(graph.initializers))
+    name = next(free for number in numbers if (free := f"{name}.{number}") not in graph.initializers)
     value = ir.val(name, const_value=ir.tensor(np.array(array, order="C"), name=name))
     graph.register_initializer(value)
     return value
@@ -96,7 +95,10 @@ def name_of(value: ir.Value | None) -> str:
 
 def up_to(model: ir.Model, tensors: Sequence[str]) -> ir.Model:
     """The part of the model that computes these inner tensors, with them as its outputs."""
-    return ir.from_proto(extract(ir.to_proto(model), tensors))
+    part = model.clone()
+    values = ir.convenience.create_value_mapping(part.graph, include_subgraphs=False)
+    part.graph.outputs[:] = [values[name] for name in tensors]
+    return passes.RemoveUnusedNodesPass()(part).model
 
 
 def serialised(model: ir.Model) -> bytes:

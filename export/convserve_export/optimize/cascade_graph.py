@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME, OUTPUT_NAME
-from convserve_export.graph_edits import Floats, add_node, input_shape, name_of, tidy
+from convserve_export.graph_edits import add_node, input_shape, name_of, tidy
 from convserve_export.optimize.inference import predict
 
 HeightWidth = tuple[int, int]
@@ -18,12 +18,11 @@ def join(
     second: ir.Model,
     *,
     average: bool = False,
-    cuts: Floats | None = None,
+    multi_label: bool = False,
 ) -> ir.Model:
     """`first` sees the middle `crop` of each image. `second` runs, image by image, where the margin of `first` is
     under `threshold`, and not at all for a batch without such an image. It overrules `first`, unless they `average`.
 
-    A multi-label model gives `cuts`, one for each label, and its margin is the least distance of a label from its cut.
     The input has the size that `second` takes, or `crop` where that is larger. The further outputs of `first` pass
     through, and those of `second` are dropped.
     """
@@ -32,7 +31,7 @@ def join(
     model = _front(first, (*size, channels), crop)
     graph, image = model.graph, model.graph.inputs[0]
     guesses, *extras = _inline(first, "first", graph, graph.outputs.pop())
-    is_unsure = add_node(graph, "Less", _margins(graph, guesses, cuts), np.float32(threshold))
+    is_unsure = add_node(graph, "Less", _margins(graph, guesses, multi_label), np.float32(threshold))
     rows = add_node(graph, "Transpose", add_node(graph, "NonZero", is_unsure))
 
     unsure, sure = ir.Graph([], [], nodes=[], name="unsure"), ir.Graph([], [], nodes=[], name="sure")
@@ -62,10 +61,10 @@ def seen_by(first: ir.Model, crop: HeightWidth, pixels: Pixels) -> Pixels:
     return predict(tidy(_front(first, pixels.shape[1:], crop)), pixels)
 
 
-def _margins(graph: ir.Graph, probabilities: ir.Value, cuts: Floats | None) -> ir.Value:
+def _margins(graph: ir.Graph, probabilities: ir.Value, multi_label: bool) -> ir.Value:
     """As `convserve.runtime.cascade.margins`."""
-    if cuts is not None:
-        leads = add_node(graph, "Sub", probabilities, np.asarray(cuts, np.float32))
+    if multi_label:
+        leads = add_node(graph, "Sub", add_node(graph, "Add", probabilities, probabilities), np.float32(1))
         return add_node(graph, "ReduceMin", add_node(graph, "Abs", leads), [1], keepdims=0)
     best = ir.node("TopK", [probabilities, add_node(graph, "Constant", value_ints=[2])], num_outputs=2, graph=graph)
     return add_node(graph, "MatMul", best.outputs[0], np.array([1, -1], np.float32))

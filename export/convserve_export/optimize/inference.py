@@ -26,7 +26,7 @@ Engines = tuple[Engine, ...]
 
 BATCH = 4  # the middle of what a server's lane takes
 GPU_BATCH = 16
-_TIMING_S = 0.2  # for each model and engine
+_TIMING_S = 0.1  # for each model and engine
 _MOST_THREADS = 8  # each holds a batch's activations
 
 
@@ -70,14 +70,23 @@ def predict_with(session: Session, pixels: Pixels, device: Device = "cpu") -> ND
     return np.concatenate(list(in_parallel(session.run, batches_for(pixels, device), device)))[: len(pixels)]
 
 
+def predict_on(engine: Engine, model: ir.Model, pixels: Pixels) -> NDArray[Any]:
+    """The first output of any graph, from an engine on the CPU whose answers are taken on trust."""
+    if engine != "openvino":
+        return predict(model, pixels)
+    session = OpenVinoSession(serialised(model), _threads())
+    return np.concatenate(list(in_parallel(session.run, batches(pixels, GROUP - 1))))  # groups would be compared
+
+
 def sessions_for(
     model: ir.Model, engines: Engines, pixels: Pixels, device: Device = "cpu", is_cascade: bool = False
 ) -> dict[Engine, Session]:
     """The model on each engine that a server could take for it: OpenVINO must agree on the first of `pixels`."""
-    sessions: dict[Engine, Session] = {"onnxruntime": _AnySession(session_for(model, device))}
+    content = serialised(model)
+    sessions: dict[Engine, Session] = {"onnxruntime": _AnySession(open_session(content, device))}
     if "openvino" in engines:
         with contextlib.suppress(DeviceError, ModelError):
-            networks = Networks.of(serialised(model), is_cascade)
+            networks = Networks.of(content, is_cascade)
             pairs = networks.on_openvino(sessions["onnxruntime"], pixels[: GROUP - 1], _threads())
             for _, session in pairs:
                 session.add_all_streams(pixels)
@@ -89,11 +98,12 @@ def time_models(models: Sequence[ir.Model], engines: Engines, pixels: Pixels) ->
     """Seconds an image on one core, as [models, engines]. A server falls back on onnxruntime, and so does this."""
     sessions: list[Session] = []
     for model in models:
-        reference = _AnySession(session_for(model))
+        content = serialised(model)
+        reference = _AnySession(open_session(content))
         sessions.append(reference)
         if "openvino" in engines:
             try:
-                sessions.append(OpenVinoSession(serialised(model)))
+                sessions.append(OpenVinoSession(content))
             except ModelError:
                 sessions.append(reference)
     for session in sessions:  # a first run sets up memory

@@ -24,7 +24,7 @@ from convserve_export.optimize.passes.stem import fold_stem
 from convserve_export.optimize.passes.tokens import drop_unread_tokens, split_attention
 from convserve_export.optimize.passes.weight_layers import answering_layers
 
-_FOLDED, _BLOCKS = "normalisation folded into the stem", "space-to-depth stem"
+_STEMS = {"normalisation folded into the stem": False, "space-to-depth stem": True}  # whether in blocks
 _TOKEN_REWRITES = {"unread tokens dropped": drop_unread_tokens, "attention split": split_attention}
 _ROUNDING = 1e-3  # of each probability; more than float32 rounding gives
 _PROBES = 48  # images that compare settings; a third of them rank layers
@@ -48,6 +48,7 @@ class Network:
     pixels: Pixels
     reference: Probabilities
     engines: Engines = ("onnxruntime",)  # on which variants are timed
+    multi_label: bool = False
 
     def divergence(self, model: ir.Model, count: int, device: Device = "cpu") -> float:
         """The mean on the `count` images with the least sure answers, where a small error shows best."""
@@ -73,13 +74,9 @@ def variants_of(network: Network, tolerance: float | None, exact_only: bool = Fa
     If int8 diverges by more than `tolerance` nats, there is a further one with its most sensitive layers in float.
     """
     original = Variant("fp32", network.model, exact=True)
-    pruned = original
-    for step, rewrite in _TOKEN_REWRITES.items():  # these only take work away, by less than a timing could show
-        if (model := rewrite(pruned.model)) and network.is_matched_by(model):
-            pruned = Variant("fp32 rewritten", model, [*pruned.recipe, step], exact=True)
-    pruned = _fastest(pruned, {"dead channels dropped": drop_dead_channels(pruned.model)}, network)
-    stems = {_FOLDED: fold_stem(pruned.model), _BLOCKS: fold_stem(pruned.model, blocks=True)}
-    rewritten = _fastest(pruned, stems, network)
+    pruned = _without_dead_channels(_with_token_rewrites(original, network), network)
+    stems = {step: model for step, blocks in _STEMS.items() if (model := fold_stem(pruned.model, blocks))}
+    rewritten = _with_float_stem(pruned, stems, network)
     variants = [original] if rewritten is original else [original, rewritten]
     if exact_only:
         return variants
@@ -111,31 +108,57 @@ def gpu_variants_of(network: Network, tolerance: float, device: Device, exact_on
     return [original, whole, Variant("fp16 + float", converter.build((*SUMMING, converter.last_layer)), careful)]
 
 
-def _fastest(start: Variant, rewrites: dict[str, ir.Model | None], network: Network) -> Variant:
-    """The fastest of the exact rewrites that apply, or `start` if none is clearly faster."""
-    options = {step: model for step, model in rewrites.items() if model is not None}
-    step = _winner("fp32", start.model, options, network)
-    return Variant("fp32 rewritten", options[step], [*start.recipe, step], exact=True) if step else start
+def _with_token_rewrites(start: Variant, network: Network) -> Variant:
+    """These only take work away, by less than a timing could show."""
+    for steps in (list(_TOKEN_REWRITES), *([step] for step in _TOKEN_REWRITES)):  # one check, unless it fails
+        found = start
+        for step in steps:
+            if model := _TOKEN_REWRITES[step](found.model):
+                found = _rewritten(found, step, model)
+        if found is not start and network.is_matched_by(found.model):
+            return found
+    return start
 
 
-def _with_int8_stem(start: Variant, stems: dict[str, ir.Model | None], network: Network) -> Variant:
-    """Whichever stem is fastest in int8. Only the first layers are quantised and timed, as the rest is the same."""
-
-    def front(model: ir.Model) -> ir.Model:
-        second = answering_layers(model)[1]
-        return Quantiser(up_to(model, [name_of(second.node.outputs[0])]), network.pixels[:2]).build()
-
-    options = {step: model for step, model in stems.items() if model is not None}
-    step = _winner("int8 stem", front(start.model), {step: front(model) for step, model in options.items()}, network)
-    return Variant(start.name, options[step], [*start.recipe, step]) if step else start
+def _without_dead_channels(start: Variant, network: Network) -> Variant:
+    step, model = "dead channels dropped", drop_dead_channels(start.model)
+    return _rewritten(start, step, model) if model and _winner("fp32", start.model, {step: model}, network) else start
 
 
-def _winner(subject: str, plain: ir.Model, options: dict[str, ir.Model], network: Network) -> str | None:
-    if not options:
-        return None
+def _with_float_stem(start: Variant, stems: dict[str, ir.Model], network: Network) -> Variant:
+    """Whichever stem is fastest, if that shows in the time of the whole network."""
+    if not stems:
+        return start
+    whole = time_models([start.model], ("onnxruntime",), network.pixels[:1]).item()
+    step = _winner("fp32 stem", _front(start.model), {step: _front(stems[step]) for step in stems}, network, whole)
+    return _rewritten(start, step, stems[step]) if step else start
+
+
+def _with_int8_stem(start: Variant, stems: dict[str, ir.Model], network: Network) -> Variant:
+    """Whichever stem is fastest in int8."""
+    if not stems:
+        return start
+    plain, *others = (Quantiser(_front(each), network.pixels[:2]).build() for each in (start.model, *stems.values()))
+    step = _winner("int8 stem", plain, dict(zip(stems, others, strict=True)), network)
+    return _rewritten(start, step, stems[step]) if step else start
+
+
+def _rewritten(start: Variant, step: str, model: ir.Model) -> Variant:
+    return Variant("fp32 rewritten", model, [*start.recipe, step], exact=True)
+
+
+def _front(model: ir.Model) -> ir.Model:
+    """The first two layers. Only they need timing when the stem changes, as the rest is the same."""
+    return up_to(model, [name_of(answering_layers(model)[:2][-1].node.outputs[0])])
+
+
+def _winner(
+    subject: str, plain: ir.Model, options: dict[str, ir.Model], network: Network, whole: float | None = None
+) -> str | None:
+    """The fastest option, if it saves a clear share of `whole` seconds, or else of the time of `plain`."""
     # The mean over the engines, as the file may be served by either.
     before, *times = time_models([plain, *options.values()], network.engines, network.pixels).mean(axis=1)
-    best = list(options)[np.argmin(times)] if min(times) < CLEARLY_FASTER * before else None
+    best = list(options)[np.argmin(times)] if before - min(times) > (1 - CLEARLY_FASTER) * (whole or before) else None
     for step, seconds in zip(options, times, strict=True):
         verdict = "kept" if step == best else "not kept"
         note(f"  {subject}, {step}: {1e3 * before:.3g} -> {1e3 * seconds:.3g} ms, {verdict}")
@@ -144,9 +167,10 @@ def _winner(subject: str, plain: ir.Model, options: dict[str, ir.Model], network
 
 def _in_int8(start: Variant, network: Network, tolerance: float | None) -> list[Variant]:
     quantiser = Quantiser(smooth(equalise(start.model, network.pixels[:_PROBES]), network.pixels), network.pixels)
-    clip_cost = min(CLIP_COSTS, key=lambda cost: network.divergence(quantiser.build(cost), _PROBES))
+    built = {cost: quantiser.build(cost) for cost in CLIP_COSTS}
+    clip_cost = min(built, key=lambda cost: network.divergence(built[cost], _PROBES))
     recipe = [*start.recipe, f"{len(quantiser.layers)} layers in int8, clipping cost {clip_cost}"]
-    whole = Variant("int8", quantiser.build(clip_cost), recipe)
+    whole = Variant("int8", built[clip_cost], recipe)
     if tolerance is None or (divergence := network.divergence(whole.model, len(network.pixels))) <= tolerance:
         return [whole]
 

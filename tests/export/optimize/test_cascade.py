@@ -30,9 +30,9 @@ def test_each_image_gets_one_stages_answer_in_any_company(network, pictures, siz
         np.testing.assert_allclose(run(session, pixels[batch])[0], expected[batch], atol=1e-5)
 
 
-@pytest.mark.parametrize("cuts", [None, np.array([0.5, 0.4, 0.6, 0.5], np.float32)], ids=["one label", "several"])
-def test_unsure_images_get_the_mean_of_both_stages_and_further_outputs_pass_through(network, pictures, cuts):
-    pixels, ending = pictures(12), "Softmax" if cuts is None else "Sigmoid"
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_unsure_images_get_the_mean_of_both_stages_and_further_outputs_pass_through(network, pictures, multi_label):
+    pixels, ending = pictures(12), "Sigmoid" if multi_label else "Softmax"
     first, second = network(seed=1, ending=ending), network(shape=(20, 20, 3), ending=ending)
     for model in (first, second):
         embedding = add_node(model.graph, "LpNormalization", model.graph.node("flat").outputs[0])
@@ -40,10 +40,10 @@ def test_unsure_images_get_the_mean_of_both_stages_and_further_outputs_pass_thro
         model.graph.outputs.append(embedding)
     guesses, embeddings = run(session_for(first), pixels)
     answers = predict(second, seen_by(second, (24, 24), pixels))
-    sureness = margins(guesses) if cuts is None else np.abs(guesses - cuts).min(axis=1)
+    sureness = np.abs(2 * guesses - 1).min(axis=1) if multi_label else margins(guesses)
     threshold = float(np.median(sureness))
 
-    cascade = join(first, (24, 24), threshold, second, average=True, cuts=cuts)
+    cascade = join(first, (24, 24), threshold, second, average=True, multi_label=multi_label)
     onnx.checker.check_model(ir.to_proto(cascade), full_check=True)
     assert [output.name for output in cascade.graph.outputs] == ["probabilities", "embedding"]
     found = run(session_for(cascade), pixels)

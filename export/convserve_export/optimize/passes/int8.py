@@ -4,11 +4,13 @@ from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
+from threadpoolctl import threadpool_limits
 
 from convserve.imaging.decode import Pixels
 from convserve_export.graph_edits import add_constant, add_node, name_of, only_reader, tidy
+from convserve_export.optimize.inference import in_parallel
 from convserve_export.optimize.passes.calibration import QuantParams, observe
-from convserve_export.optimize.passes.rounding import round_layer
+from convserve_export.optimize.passes.rounding import Rounded, round_layer
 from convserve_export.optimize.passes.weight_layers import Projection, WeightLayer, answering_layers
 
 # How much worse an error from clipping is than one from rounding. Some networks shrug off the loss of their rare,
@@ -26,6 +28,8 @@ _FLOAT_READERS = ("Reshape", "HardSwish", "HardSigmoid", "Sigmoid")
 class Quantiser:
     """Calibrates a float model once, and then builds int8 models with any of its layers left in float."""
 
+    # BLAS's threads spin. Beside our own, or beside any busy process, that makes calibration many times slower.
+    @threadpool_limits.wrap(limits=1, user_api="blas")
     def __init__(self, model: ir.Model, pixels: Pixels) -> None:
         self._model = model
         layers = quantisable(model)
@@ -44,10 +48,12 @@ class Quantiser:
             cost: {name_of(tensor): quant_params(source, cost) for tensor, source in sources.items()}
             for cost in CLIP_COSTS
         }
-        self._rounded = {}
-        for layer in layers:
+
+        def rounded(layer: WeightLayer) -> Rounded:
             finest = min(float(params_by_tensor[name_of(layer.input)][0]) for params_by_tensor in self._params.values())
-            self._rounded[layer.name] = round_layer(layer, moments.pop(layer.name), finest)
+            return round_layer(layer, moments.pop(layer.name), finest)
+
+        self._rounded = dict(zip(self.layers, in_parallel(rounded, layers), strict=True))
 
     def build(self, clip_cost: int = CLIP_COSTS[-1], in_float: Collection[str] = ()) -> ir.Model:
         model = self._model.clone()
