@@ -4,17 +4,23 @@ import types
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 from timm.data.transforms_factory import transforms_imagenet_eval
 
 from convserve import read_image
 from convserve.errors import ImageError
-from convserve.imaging import preprocess
+from convserve.imaging import preprocess, resize
 from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ResizeRule
 from kit import encode, scene
+
+
+@pytest.fixture(params=["cykooz", "pillow"])
+def each_resizer(request, monkeypatch):
+    """Linux on ARM has only the second."""
+    monkeypatch.setattr(resize, "HAS_CYKOOZ", resize.HAS_CYKOOZ and request.param == "cykooz")
 
 
 def noise(width, height):
@@ -24,7 +30,7 @@ def noise(width, height):
 @pytest.mark.parametrize("size", [(100, 75), (75, 100), (64, 73), (41, 40), (20, 31), (32, 32)])
 @pytest.mark.parametrize(("mode", "fraction"), [("crop", 0.875), ("crop", 1.0), ("stretch", 1.0), ("stretch", 0.9)])
 @pytest.mark.parametrize("filter", ["bilinear", "bicubic", "lanczos"])
-def test_pixels_are_those_of_timms_own_transform(size, mode, fraction, filter):
+def test_pixels_are_those_of_timms_own_transform(size, mode, fraction, filter, each_resizer):
     crop_mode = {"crop": "center", "stretch": "squash"}[mode]
     theirs = transforms_imagenet_eval(32, fraction, crop_mode, interpolation=filter, use_prefetcher=True)
     rule = ResizeRule(height=32, width=32, mode=mode, crop_fraction=fraction, filter=filter)
@@ -41,7 +47,7 @@ def test_pixels_are_those_of_timms_own_transform(size, mode, fraction, filter):
         ((999, 1), (33, 1), (0, 11)),
     ],
 )
-def test_padding_keeps_the_whole_image_in_the_middle_of_grey(size, inner, corner):
+def test_padding_keeps_the_whole_image_in_the_middle_of_grey(size, inner, corner, each_resizer):
     expected = Image.new("RGB", (33, 24), (128, 128, 128))
     expected.paste(noise(*size).resize(inner, Image.BICUBIC), corner)
     padded = to_pixels(noise(*size), ResizeRule(height=24, width=33, mode="pad"))
@@ -65,6 +71,7 @@ def test_fine_detail_averages_out_instead_of_aliasing(format):
     assert np.abs(pixels - 127.5).max() <= 1.5
 
 
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     size=st.tuples(st.integers(1, 300), st.integers(1, 300)) | st.sampled_from([(1, 20_000), (20_000, 1)]),
     target=st.tuples(st.integers(1, 40), st.integers(1, 40)),
@@ -73,11 +80,23 @@ def test_fine_detail_averages_out_instead_of_aliasing(format):
     channels=st.sampled_from([1, 3]),
     format=st.sampled_from(["JPEG", "PNG"]),
 )
-def test_any_size_fits_any_rule(size, target, mode, fraction, channels, format):
+def test_any_size_fits_any_rule(size, target, mode, fraction, channels, format, each_resizer):
     rule = ResizeRule(height=target[0], width=target[1], mode=mode, crop_fraction=fraction, channels=channels)
     pixels = to_pixels(encode(Image.new("RGB", size, (90, 90, 90)), format), rule)
     assert (pixels.shape, pixels.dtype) == (rule.shape, np.uint8)
     assert np.abs((pixels[pixels != 128] if mode == "pad" else pixels).astype(int) - 90).max() <= 1
+
+
+@pytest.mark.parametrize("size", [(105, 95), (147, 133), (150, 79), (95, 105)])
+@pytest.mark.parametrize("orientation", [1, 2])
+def test_enlarging_reads_nothing_outside_the_image(size, orientation):
+    """At these sizes the first or last column falls exactly on a source pixel, which crashed the process."""
+    stored = noise(*size)
+    stored.getexif()[0x0112] = orientation
+    theirs = transforms_imagenet_eval(224, 0.95, interpolation="bicubic", use_prefetcher=True)
+    expected = np.asarray(theirs(ImageOps.exif_transpose(stored))).transpose(1, 2, 0)
+    rule = ResizeRule(height=224, width=224, crop_fraction=0.95)
+    assert np.abs(to_pixels(encode(stored, exif=stored.getexif().tobytes()), rule) - expected.astype(int)).max() <= 2
 
 
 def test_every_kind_of_source_gives_the_same_pixels(tmp_path):

@@ -13,7 +13,7 @@ from convserve.imaging.cicp import Cicp
 
 Profile = bytes | Cicp | None  # an ICC profile, code points, or nothing, which means sRGB
 
-_MODES = {1: "L", 3: "RGB", 4: "CMYK"}
+MODES = {1: "L", 3: "RGB", 4: "CMYK"}
 
 
 def rescale_transparent_colour(image: Image.Image) -> None:
@@ -30,7 +30,7 @@ def rescale_transparent_colour(image: Image.Image) -> None:
 
 def is_flat(image: Image.Image) -> bool:
     """Whether `flatten` has nothing to do."""
-    return image.mode in _MODES.values() and not image.has_transparency_data
+    return image.mode in MODES.values() and not image.has_transparency_data
 
 
 def flatten(image: Image.Image) -> Image.Image:
@@ -59,13 +59,13 @@ def to_srgb(pixels: NDArray[np.uint8], profile: Profile, channels: int) -> NDArr
     if isinstance(profile, Cicp):
         pixels, profile = pixels if profile.is_srgb else profile.to_srgb(pixels), None
     height, width, stored = pixels.shape
-    transform = _transform(profile, _MODES[stored]) if profile else None
+    transform = _transform(profile, MODES[stored]) if profile else None
     if transform is None and stored == channels:
         return pixels
-    image = Image.frombytes(_MODES[stored], (width, height), pixels.tobytes())
+    image = Image.frombytes(MODES[stored], (width, height), pixels.tobytes())
     if transform is not None:
         image = transform.apply(image)
-    return np.atleast_3d(np.asarray(image.convert(_MODES[channels])))
+    return np.atleast_3d(np.asarray(image.convert(MODES[channels])))
 
 
 @functools.lru_cache(maxsize=16)  # building one costs more than applying it, and cameras repeat theirs

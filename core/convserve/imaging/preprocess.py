@@ -2,15 +2,14 @@
 
 import io
 import os
-import threading
 from typing import IO, NamedTuple
 
 import numpy as np
-from cykooz_resizer import CropBox, FilterType, ImageData, PixelType, ResizeAlg, ResizeOptions, Resizer
 from PIL import Image
 
 from convserve.errors import ImageError, UnsupportedImageError
 from convserve.imaging.decode import MAX_MEGAPIXELS, Decoded, Pixels, Reserve, Size, decode, from_pillow
+from convserve.imaging.resize import resize
 from convserve.model.card import ResizeRule
 
 # Encoded bytes, a path, an open file, a Pillow image, or uint8 pixels: [H, W], or [H, W, C] in grey, RGB or RGBA.
@@ -23,13 +22,6 @@ PAD_GREY = 128
 # decode, on average; 2 gives 0.3 for 8% more time, and 1 gives 0.9.
 HEADROOM = 1.4
 
-_FILTERS = {
-    "bilinear": ResizeAlg.convolution(FilterType.bilinear),
-    "bicubic": ResizeAlg.convolution(FilterType.catmull_rom),  # the same kernel as Pillow's bicubic
-    "lanczos": ResizeAlg.convolution(FilterType.lanczos3),
-}
-_PIXEL_TYPES = {1: PixelType.U8, 3: PixelType.U8x3, 4: PixelType.U8x4}
-
 
 class _Span(NamedTuple):
     """A part of one side of the stored image, in its pixels at full size, and how many pixels that becomes."""
@@ -37,14 +29,6 @@ class _Span(NamedTuple):
     start: float
     length: float
     pixels: int
-
-
-class _PerThread(threading.local):
-    def __init__(self) -> None:
-        self.resizer = Resizer()  # it owns scratch buffers
-
-
-_thread = _PerThread()
 
 
 def to_pixels(
@@ -136,12 +120,6 @@ def _read(file: IO[bytes]) -> bytes:
 
 def _resize(decoded: Decoded, across: _Span, down: _Span, filter_name: str) -> Pixels:
     """Resize only these spans, so that a very long, thin image costs no more than a square one."""
-    rows, columns, channels = decoded.pixels.shape
-    box, width, height = (across.start, down.start, across.length, down.length), across.pixels, down.pixels
-    left, top, box_width, box_height = (max(0.0, edge / step) for edge, step in zip(box, decoded.step * 2, strict=True))
-    # Rounding may leave the box a hair outside the image, which the resizer refuses.
-    crop = CropBox(left, top, min(box_width, columns - left), min(box_height, rows - top))
-    source = ImageData(columns, rows, _PIXEL_TYPES[channels], decoded.pixels.tobytes())
-    target = ImageData(width, height, _PIXEL_TYPES[channels])
-    _thread.resizer.resize(source, target, ResizeOptions(_FILTERS[filter_name], use_alpha=False, crop_box=crop))
-    return np.frombuffer(target.get_buffer(), np.uint8, height * width * channels).reshape(height, width, channels)
+    step_x, step_y = decoded.step
+    box = across.start / step_x, down.start / step_y, across.length / step_x, down.length / step_y
+    return resize(decoded.pixels, box, across.pixels, down.pixels, filter_name)
