@@ -24,7 +24,8 @@ def command(
     std: Annotated[str | None, typer.Option(metavar="R,G,B", help="What they are then divided by.")] = None,
     size: Annotated[str | None, typer.Option(metavar="N|WxH", help="The input size, if it is open.")] = None,
     resize: Annotated[
-        Literal["crop", "stretch"] | None, typer.Option(help="Keep the aspect ratio and the middle, or fill the input.")
+        Literal["crop", "stretch", "pad"] | None,
+        typer.Option(help="Keep the middle, fill the input with the whole image, or fit it inside a grey border."),
     ] = None,
     crop_fraction: Annotated[float | None, typer.Option(help="0.875 scales to 256 and keeps the middle 224.")] = None,
     resize_filter: Annotated[
@@ -38,6 +39,9 @@ def command(
     weights_key: Annotated[str | None, typer.Option(help="PyTorch: which part of a checkpoint with several.")] = None,
     layout: Annotated[Literal["nchw", "nhwc"] | None, typer.Option(help="ONNX: if its shape does not tell.")] = None,
     output: Annotated[str | None, typer.Option(help="ONNX: the output with the scores, if several fit.")] = None,
+    multi_label: Annotated[
+        bool, typer.Option("--multi-label", help="An image may have several labels: logits get a sigmoid each.")
+    ] = False,
 ) -> None:
     """Turn a model from anywhere into one model file, with its labels and preprocessing inside.
 
@@ -62,6 +66,7 @@ def command(
         mean=None if mean is None else parse_channel_values("--mean", mean),
         std=None if std is None else parse_channel_values("--std", std),
         bgr=bgr,
+        multi_label=multi_label or None,
     )
     exported = export_source(source, out, given, weights, weights_key, layout, output)
     classes = exported.card.labels

@@ -1,62 +1,152 @@
-"""What a network's output means, and how it becomes probabilities. A softmax is never applied twice."""
+"""What a network's scores mean, and how they become probabilities. A softmax or a sigmoid is never applied twice."""
 
 import re
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
+import onnx_ir as ir
 from numpy.typing import NDArray
 
 from convserve.errors import ModelError
 
-_WEIGHTED_SUM = re.compile("gemm|matmul|mm$|add|conv|pool|mean", re.IGNORECASE)  # in ONNX's or autograd's words
+RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Dropout")
+CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
+_JOINS = ("Concat", "ScatterND", "ScatterElements", "SequenceConstruct", "ConcatFromSequence")
+_SQUASHES = {"Sigmoid", "Softmax", "Exp"}  # Exp is either of the others, written by hand
+_COUPLINGS = {"Sub", "Neg", "ReduceSum", "ReduceL1", "LpNormalization"}  # can make sigmoids sum to 1, as in 1 - p
+_UNBOUNDED = "unbounded"  # stands for a layer with weights, or the image
 
 
-def are_probabilities(scores: NDArray[Any], last_op: str, classes: int) -> bool:
-    """Whether `scores`, [images, outputs] from the operator `last_op`, are probabilities and not logits.
+@dataclass(frozen=True)
+class Ending:
+    gives_probabilities: bool  # or else logits. Log probabilities count as logits, as their softmax is right
+    multi_label: bool
 
-    Log probabilities count as logits, as their softmax is the probabilities. A lone output scores class 1 of 2.
-    """
-    width = scores.shape[1]
-    if classes != max(width, 2):
-        advice = {
-            1: "; a model with one output needs two, first the class for a low score",
-            classes + 1: "; if the first output is TensorFlow's background class, add a label for it",
-        }
+    @classmethod
+    def of(cls, outputs: Sequence[ir.Value], scores: NDArray[Any], multi_label: bool) -> Self:
+        """From the operators that make `outputs`, and their `scores` [images, width] for some images."""
+        if not np.isfinite(scores).all():
+            raise ModelError("the model gives a score that is not a finite number; check --mean, --std and its weights")
+        width, last = scores.shape[1], _plain(trail(outputs[0], RESHAPES + CONVERSIONS)[-1])
+        parts = [_last_operators(part) for output in outputs for part in _parts(output)]
+        operators = set().union(*parts)
+        squashed, in_range = _is_squashed(operators), bool(scores.min() >= -1e-3 and scores.max() <= 1 + 1e-3)
+        sigmoids = squashed and "Sigmoid" in operators
+        if not squashed and any(map(_is_squashed, parts)):
+            raise ModelError("the model joins probabilities and logits in one output; let all of its heads end alike")
+        if sigmoids and not in_range and (multi_label or "Log" in operators):
+            raise ModelError("the model rescales its sigmoids out of 0 to 1; let it end in them, or in their logits")
+
+        # Sigmoids that are sure of one label also sum to 1, but only by chance.
+        sums_to_1 = width > 1 and in_range and _sum_to_1(scores) and not (sigmoids and not operators & _COUPLINGS)
+        if multi_label and (sums_to_1 or last == "LogSoftmax"):
+            raise ModelError(
+                "the model's probabilities sum to 1, so it picks one class; leave out --multi-label, or export the "
+                "network without its softmax"
+            )
+        if sums_to_1 or (last == "Softmax" and len(outputs) == 1):
+            return cls(True, multi_label)
+        if squashed and in_range:
+            return cls(True, multi_label or width > 1)
+        if width == 1 and in_range and not re.search("Gemm|MatMul|Add|Conv|Pool|Mean", last):
+            raise ModelError(
+                "the model's one output could be a logit or a probability; let it end in a linear layer or a sigmoid"
+            )
+        return cls(False, multi_label)
+
+    def check_labels(self, width: int, classes: int) -> None:
+        """A lone score is that of the second of two classes, unless it is a label of its own."""
+        if classes == (width if self.multi_label else max(width, 2)):
+            return
+        advice = ""
+        if width == 1 and not self.multi_label:
+            advice = (
+                "; a model with one output needs two, first the class for a low score. "
+                "If it has an output for each label, add --multi-label"
+            )
+        elif width == classes + 1:
+            advice = "; if the first output is TensorFlow's background class, add a label for it"
         given = "one score" if width == 1 else f"{width} scores"
         named = "is one label" if classes == 1 else f"are {classes} labels"
-        raise ModelError(f"the model gives {given}, but there {named}{advice.get(width, '')}")
-    if not np.isfinite(scores).all():
-        raise ModelError("the model gives a score that is not a finite number; check --mean, --std and its weights")
-    if "Sigmoid" in last_op:
-        if width > 1:
-            raise ModelError(
-                "the model ends in a sigmoid, so it scores each class on its own, while convserve's probabilities sum "
-                "to 1; if an image has only one class, export the model without the sigmoid"
-            )
-        return True
-    if last_op in ("Softmax", "QLinearSoftmax"):
-        return True
-    if width == 1 and 0 <= scores.min() <= scores.max() <= 1 and not _WEIGHTED_SUM.search(last_op):
-        raise ModelError(
-            "the model's one output could be a logit or a probability; let it end in a linear layer or a sigmoid"
+        raise ModelError(f"the model gives {given}, but there {named}{advice}")
+
+    def describe(self, width: int) -> str:
+        if self.multi_label:
+            done = "probabilities, so nothing" if self.gives_probabilities else "logits, so a sigmoid"
+            return f"Output: multi-label, with each label scored on its own. The source gives {done} was added."
+        if self.gives_probabilities:
+            return "Output: the source gives probabilities, so no softmax was added."
+        if width == 1:
+            return "Output: the source gives one logit, so a softmax over 0 and that logit was added."
+        return (
+            "Output: the source gives logits, so a softmax was added. For several labels an image, add --multi-label."
         )
-    return bool(width > 1 and scores.min() >= 0 and np.allclose(scores.sum(axis=1), 1, atol=2e-3))
+
+    def apply(self, scores: NDArray[Any]) -> NDArray[np.float64]:
+        """What the model file must answer, worked out apart from its graph."""
+        scores = scores.astype(np.float64)
+        if self.multi_label:
+            return scores if self.gives_probabilities else np.exp(-np.logaddexp(0, -scores))
+        if scores.shape[1] == 1:
+            scores = np.hstack([1 - scores if self.gives_probabilities else 0 * scores, scores])
+        if self.gives_probabilities:
+            return scores
+        odds = np.exp(scores - scores.max(axis=1, keepdims=True))
+        return np.asarray(odds / odds.sum(axis=1, keepdims=True))
 
 
-def describe_output(scores: NDArray[Any], already: bool) -> str:
-    if already:
-        return "Output: the source gives probabilities, so no softmax was added."
-    if scores.shape[1] == 1:
-        return "Output: the source gives one logit, so a softmax over 0 and that logit was added."
-    return "Output: the source gives logits, so a softmax was added."
+def ends_in_sigmoid(value: ir.Value) -> bool:
+    operators = _last_operators(value)
+    return "Sigmoid" in operators and _is_squashed(operators)
 
 
-def as_probabilities(scores: NDArray[Any], already: bool) -> NDArray[np.float64]:
-    """What the model file must answer, worked out apart from its graph."""
-    scores = scores.astype(np.float64)
-    if scores.shape[1] == 1:
-        scores = np.hstack([1 - scores if already else 0 * scores, scores])
-    if already:
-        return scores
-    odds = np.exp(scores - scores.max(axis=1, keepdims=True))
-    return np.asarray(odds / odds.sum(axis=1, keepdims=True))
+def trail(value: ir.Value, through: tuple[str, ...]) -> list[ir.Node]:
+    """The nodes that made `value`, last first, back to the first one that is not of the kinds `through`."""
+    node = value.producer()
+    if node is None:
+        raise ModelError("its output is not computed from the image")
+    source = node.inputs[0] if node.op_type in through else None
+    return [node, *(trail(source, through) if source is not None and source.producer() else ())]
+
+
+def _parts(value: ir.Value) -> list[ir.Value]:
+    """The tensors that were put side by side to make `value`."""
+    parts, waiting = [], [value]
+    while waiting:
+        node = (value := waiting.pop()).producer()
+        if node is None or node.op_type not in _JOINS + RESHAPES + CONVERSIONS:
+            parts.append(value)
+        else:
+            waiting += filter(None, node.inputs if node.op_type in _JOINS else node.inputs[:1])
+    return parts
+
+
+def _last_operators(value: ir.Value) -> set[str]:
+    """The operators on every way back from `value` to the nearest squashing function or layer with weights."""
+    operators, seen, waiting = set(), set(), [value]
+    while waiting:
+        node = (value := waiting.pop()).producer()
+        if value.is_graph_input():
+            operators.add(_UNBOUNDED)
+        if node is None or node in seen or node.op_type in ("Shape", "Size"):
+            continue
+        seen.add(node)
+        operator = _UNBOUNDED if re.search("Gemm|MatMul|Conv|Einsum|^If$|^Loop$", node.op_type) else _plain(node)
+        operators.add(operator)
+        if operator not in (*_SQUASHES, _UNBOUNDED):
+            waiting += filter(None, node.inputs)
+    return operators
+
+
+def _plain(node: ir.Node) -> str:
+    return node.op_type.removeprefix("QLinear").replace("HardSigmoid", "Sigmoid")
+
+
+def _is_squashed(operators: set[str]) -> bool:
+    return _UNBOUNDED not in operators and bool(operators & _SQUASHES)
+
+
+def _sum_to_1(scores: NDArray[Any]) -> bool:
+    return np.allclose(scores.sum(axis=1, dtype=np.float64), 1, atol=2e-3)

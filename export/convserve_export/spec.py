@@ -8,9 +8,14 @@ from typing import Literal, Self
 from pydantic import JsonValue, ValidationError
 
 from convserve.errors import ModelError
-from convserve.model.card import ModelCard, ResizeRule, explain
+from convserve.model.card import ModelCard, ResizeRule
 from convserve.model.labels import Labels
 from convserve_export.size import Size, format_size
+
+_RULE_OPTIONS = {
+    **{"width": "--size", "height": "--size", "channels": "the number of channels"},
+    **{"mode": "--resize", "crop_fraction": "--crop-fraction", "filter": "--filter"},
+}
 
 
 @dataclass(frozen=True)
@@ -20,12 +25,13 @@ class ExportSpec:
     labels: Labels | None = None
     size: Size | None = None
     channels: Literal[1, 3] | None = None
-    resize: Literal["crop", "stretch"] | None = None
+    resize: Literal["crop", "stretch", "pad"] | None = None
     crop_fraction: float | None = None
     filter: Literal["bilinear", "bicubic", "lanczos"] | None = None
     mean: list[float] | None = None  # red, green and blue, or one for all; on a 0 to 1 scale
     std: list[float] | None = None
     bgr: bool | None = None
+    multi_label: bool | None = None
 
     @classmethod
     def of(cls, rule: ResizeRule) -> Self:
@@ -46,8 +52,23 @@ class ExportSpec:
         """The card, and a mean and a deviation for each channel. Labels, size and normalisation are never guessed."""
         if not (self.labels and self.size and self.mean and self.std):
             raise ModelError(self._missing(name))
+        rule = self.resize_rule(name)
+        if rule.channels == 1 and (self.bgr or len(set(self.mean)) > 1 or len(set(self.std)) > 1):
+            raise ModelError(f"{name} takes grey images; give one number each for --mean and --std, and no --bgr")
+        card = ModelCard(
+            labels=self.labels.names,
+            class_ids=self.labels.ids,
+            resize=rule,
+            multi_label=bool(self.multi_label),
+            provenance=provenance,
+        )
+        return card, (self.mean * 3)[: rule.channels], (self.std * 3)[: rule.channels]
+
+    def resize_rule(self, name: str) -> ResizeRule:
+        """Only now are the fields checked, so that an option can replace a value that convserve would refuse."""
+        assert self.size
         try:
-            rule = ResizeRule(
+            return ResizeRule(
                 width=self.size[0],
                 height=self.size[1],
                 channels=self.channels or 3,
@@ -56,11 +77,13 @@ class ExportSpec:
                 filter=self.filter or "bilinear",
             )
         except ValidationError as error:
-            raise ModelError(f"the resize rule is not valid: {explain(error)}") from None
-        if rule.channels == 1 and (self.bgr or len(set(self.mean)) > 1 or len(set(self.std)) > 1):
-            raise ModelError(f"{name} takes grey images; give one number each for --mean and --std, and no --bgr")
-        card = ModelCard(labels=self.labels.names, class_ids=self.labels.ids, resize=rule, provenance=provenance)
-        return card, (self.mean * 3)[: rule.channels], (self.std * 3)[: rule.channels]
+            faults = [
+                f"{_RULE_OPTIONS[str(fault['loc'][0])]} is {fault['input']!r} ({fault['msg'].lower()})"
+                for fault in error.errors()
+            ]
+            raise ModelError(
+                f"convserve cannot reproduce the preprocessing of {name}: {' and '.join(faults)}; give another value"
+            ) from None
 
     def _missing(self, name: str) -> str:
         normalised = self.mean and self.std
@@ -85,6 +108,20 @@ def crop_fraction(kept: int, scaled: int) -> float:
     return fraction if kept / fraction >= scaled else fraction - 1e-5
 
 
+def describe_view(rule: ResizeRule, typical: Size | None = None) -> str:
+    """One sentence on what the model sees of an image. `typical` is the size of the data's images, if known."""
+    width, height = typical or (4, 3)
+    mismatch = max(width * rule.height, height * rule.width) / min(width * rule.height, height * rule.width)
+    kept = rule.crop_fraction
+    share = {"crop": kept**2 / mismatch, "stretch": kept**2, "pad": kept * min(1, kept * mismatch)}[rule.mode]
+    done = {"crop": "cropped", "stretch": "stretched", "pad": "padded with grey"}[rule.mode]
+    size = format_size((rule.width, rule.height))
+    if rule.mode != "crop" and kept == 1:
+        return f"The model sees the whole of each image, {done} to {size}."
+    example = f"a {format_size(typical)} image" if typical else "a 4:3 photo"
+    return f"The model sees the middle of each image, {done} to {size}: {share:.0%} of {example}."
+
+
 def describe_input(
     rule: ResizeRule, mean: Sequence[float], std: Sequence[float], bgr: bool, taken: Collection[str]
 ) -> list[str]:
@@ -103,7 +140,11 @@ def describe_input(
         **({"channels": "--grey"} if rule.channels == 1 else {"bgr": "--bgr" if bgr else "--rgb"}),
     }
     stated = [text for field, text in ({"labels": "the labels"} | options).items() if field in taken]
-    return [f"Images: {' '.join(options.values())}", f"Taken from the source: {', '.join(stated) or 'nothing'}"]
+    return [
+        describe_view(rule),
+        f"Images: {' '.join(options.values())}",
+        f"Taken from the source: {', '.join(stated) or 'nothing'}",
+    ]
 
 
 def parse_channel_values(option: Literal["--mean", "--std"], text: str) -> list[float]:

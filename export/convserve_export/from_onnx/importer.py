@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from convserve.errors import ModelError, one_line
 from convserve.imaging.decode import Pixels
-from convserve.model.card import INPUT_NAME, METADATA_KEY, OUTPUT_NAME, ModelCard, Stage
+from convserve.model.card import INPUT_NAME, METADATA_KEY, ModelCard, Stage
 from convserve.model.file import read_model
 from convserve.model.labels import Labels
 from convserve.report import layer_report
@@ -21,9 +21,9 @@ from convserve.runtime.session import open_session
 from convserve_export.from_onnx.batching import free_reshapes, mixes_images, one_at_a_time
 from convserve_export.from_onnx.input_adapter import InputAdapter, Layout
 from convserve_export.from_onnx.metadata import stated_in, still_true
-from convserve_export.from_onnx.output_adapter import OutputAdapter
+from convserve_export.from_onnx.output_adapter import OutputAdapter, choose_outputs, score_widths
 from convserve_export.graph_edits import editable, tidy
-from convserve_export.probabilities import as_probabilities, describe_output
+from convserve_export.probabilities import Ending
 from convserve_export.size import format_size, swap_advice
 from convserve_export.spec import ExportSpec, describe_input
 from convserve_export.verify import TOLERANCE, Exported, Reference, probe_images, write_checked
@@ -40,18 +40,23 @@ def import_onnx(
     with _blaming(source):
         model = editable(proto)
         input_adapter = InputAdapter.of(model.graph, layout)
-    card, input_adapter, taken = _describe(source, model, input_adapter, given)
+    old = ModelCard.from_metadata(model.metadata_props, source) if METADATA_KEY in model.metadata_props else None
+    card, input_adapter, taken = _describe(source, model, input_adapter, given, old)
     pixels = probe_images(card.resize.shape)
     with _blaming(source):
-        runs = _run_at_given_size(proto, input_adapter, pixels)
-        output_adapter = OutputAdapter.of(model.graph, runs, input_adapter.batch or 1, len(card.labels), output)
+        runs, batch = _run_at_given_size(proto, input_adapter, pixels), input_adapter.batch or 1
+        widths = score_widths(model.graph, runs[0], batch)
+        positions = [0] if old else choose_outputs(model.graph, widths, card, output)
+        ending = Ending(gives_probabilities=True, multi_label=True) if old and old.multi_label else None
+        output_adapter = OutputAdapter.of(model.graph, positions, runs, card, batch, ending)
+    card = card.model_copy(update={"multi_label": output_adapter.ending.multi_label})
     notes = describe_input(card.resize, input_adapter.mean, input_adapter.std, input_adapter.bgr, taken)
-    notes.append(describe_output(output_adapter.scores, output_adapter.gives_probabilities))
+    notes.append(output_adapter.describe())
 
     # The plainest form that passes wins. Rounding to 8 bits can leave many classes' probabilities far short of 1.
     failure = None
     for unround in (False, True) if output_adapter.rounded else (False,):
-        wrapped = _wrap(model, input_adapter, output_adapter, card, unround)
+        wrapped = _wrap(model, input_adapter, output_adapter, card, unround, bool(old))
         reference = _reference(pixels, input_adapter, output_adapter, unround)
         notes += ["Its softmax is no longer rounded to 8 bits, as the result did not sum to 1."] * unround
         for candidate, its_card, more in _for_any_batch(wrapped, card, input_adapter.batch, source.name):
@@ -84,7 +89,7 @@ def _read(source: Path) -> onnx.ModelProto:
 
 
 def _describe(
-    source: Path, model: ir.Model, input_adapter: InputAdapter, given: ExportSpec
+    source: Path, model: ir.Model, input_adapter: InputAdapter, given: ExportSpec, old: ModelCard | None
 ) -> tuple[ModelCard, InputAdapter, set[str]]:
     """The card and the normalising adapter, and the fields of `given` that the file itself filled."""
     fixed, metadata = input_adapter.fixed, model.metadata_props
@@ -93,9 +98,10 @@ def _describe(
         raise ModelError(f"{source} only takes {format_size(fixed.size)} pixels; {advice}")
     if fixed.channels and given.channels not in (None, fixed.channels):
         raise ModelError(f"{source} takes colour images; leave out --grey")
-    old = ModelCard.from_metadata(metadata, source) if METADATA_KEY in metadata else None
     if old:  # any other metadata is about the graph inside, whose input is no longer the file's
-        published = replace(ExportSpec.of(old.resize), labels=Labels(old.labels, old.class_ids))
+        published = replace(
+            ExportSpec.of(old.resize), labels=Labels(old.labels, old.class_ids), multi_label=old.multi_label
+        )
     else:
         published = fixed.merge(stated_in(metadata))
     if 1 in (published.channels, given.channels):
@@ -108,8 +114,9 @@ def _describe(
     provenance = {"source": source.name, "producer": producer, "exported_with": f"convserve {version('convserve')}"}
     card, mean, std = spec.resolve(str(source), dict(provenance))
     if old:  # a model file that gets other labels, another resize rule, or its weights back inside
-        kept = {"accuracy": old.accuracy if card.resize == old.resize and not given.bgr else None}
-        card = old.model_copy(update={"labels": card.labels, "class_ids": card.class_ids, "resize": card.resize} | kept)
+        renewed = {field: getattr(card, field) for field in ("labels", "class_ids", "resize", "multi_label")}
+        outdated = {} if card.resize == old.resize and not given.bgr else {"accuracy": None, "thresholds": None}
+        card = old.model_copy(update=renewed | outdated)
     with _blaming(source):
         return card, input_adapter.normalising(mean, std, bool(spec.bgr)), given.taken_from(published)
 
@@ -144,39 +151,37 @@ def _run_source(proto: onnx.ModelProto, input_adapter: InputAdapter, pixels: Pix
 
 
 def _reference(pixels: Pixels, input_adapter: InputAdapter, output_adapter: OutputAdapter, unround: bool) -> Reference:
-    reference = Reference(
-        "its source", pixels, as_probabilities(output_adapter.scores, output_adapter.gives_probabilities)
-    )
+    reference = output_adapter.reference("its source", pixels)
     if unround:
         return replace(reference, floor=1)  # so the tolerance is absolute, and just over one step of 1/255
     largest = float(np.abs(output_adapter.scores).max())  # large logits are stored in large steps
     if input_adapter.dtype == ir.DataType.FLOAT16 or output_adapter.scores.dtype == np.float16:
         # onnxruntime skips a rounding to float16 where it meets a cast back to float32.
-        return replace(reference, tolerance=10 * TOLERANCE + 2e-3 * largest, floor=1e-5)
+        return replace(reference, tolerance=10 * TOLERANCE + 2e-3 * largest, floor=max(reference.floor, 1e-5))
     return replace(reference, tolerance=TOLERANCE + 1e-5 * largest)
 
 
 def _wrap(
-    model: ir.Model, input_adapter: InputAdapter, output_adapter: OutputAdapter, card: ModelCard, unround: bool
+    model: ir.Model,
+    input_adapter: InputAdapter,
+    output_adapter: OutputAdapter,
+    card: ModelCard,
+    unround: bool,
+    is_model_file: bool,
 ) -> ir.Model:
     model, metadata = model.clone(), still_true(model.metadata_props)
     model.metadata_props.clear()
     model.metadata_props.update(metadata)
     graph = model.graph
-    for value in ir.convenience.create_value_mapping(graph).values():
-        if value.name in (INPUT_NAME, OUTPUT_NAME):
-            value.name = f"source/{value.name}"
-    own_nodes, old_outputs = list(graph), list(graph.outputs)
+    if taken := ir.convenience.create_value_mapping(graph).get(INPUT_NAME):
+        taken.name = f"source/{INPUT_NAME}"
+    own_nodes = list(graph)
     image = ir.val(INPUT_NAME, ir.DataType.UINT8, ["N", *card.resize.shape])
     graph.inputs.pop().replace_all_uses_with(input_adapter.build(graph, image))
     graph.inputs.append(image)
     graph.extend(own_nodes)  # moves them behind the new ones
-    probabilities = output_adapter.build(graph, old_outputs[output_adapter.position], unround)
-    graph.outputs[:] = [probabilities]
-    for value in old_outputs:
-        value.shape = value.type = None
-    probabilities.name, probabilities.dtype = OUTPUT_NAME, ir.DataType.FLOAT
-    probabilities.shape = ir.Shape(["N", len(card.labels)])
+    if not is_model_file:  # which has the right outputs already, and may have more than one
+        output_adapter.attach(graph, unround)
     return tidy(model)
 
 

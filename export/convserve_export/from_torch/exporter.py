@@ -4,25 +4,25 @@ import ast
 import contextlib
 import copy
 import logging
-import re
 import warnings
 from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 
 import onnx
+import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
 from convserve.errors import ModelError, one_line
 from convserve.imaging.decode import Pixels
-from convserve.model.card import INPUT_NAME, OUTPUT_NAME, ModelCard
+from convserve.model.card import INPUT_NAME, ModelCard
+from convserve_export.from_onnx.output_adapter import OutputAdapter, score_widths, separate_heads
 from convserve_export.from_torch.source import Normalise, TorchSource
-from convserve_export.graph_edits import Floats
-from convserve_export.probabilities import are_probabilities, as_probabilities, describe_output
+from convserve_export.graph_edits import Floats, tidy
 from convserve_export.size import format_size, swap_advice
 from convserve_export.spec import describe_input
-from convserve_export.verify import Exported, Reference, probe_images, write_checked
+from convserve_export.verify import Exported, probe_images, write_checked
 
 
 class _Deployable(nn.Module):
@@ -31,60 +31,52 @@ class _Deployable(nn.Module):
         self.normalise = Normalise(source.mean, source.std)
         self.network = copy.deepcopy(source.network).to("cpu", torch.float32, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         self.bgr = source.bgr
-        self.gives_probabilities = False
+        self.classes = len(source.card.labels)
 
-    def scores(self, planes: Tensor) -> Tensor:
-        """[N, outputs]. Of several results the logits count, or else the first."""
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        """Scores, as [N, width]. Of several results the logits count, or else the first; all, if they may be heads."""
+        planes = self.normalise(image)
         # contiguous() adds nothing to the graph, but channels-last strides would be traced as extra Gathers.
         result = self.network((planes[:, [2, 1, 0]] if self.bgr else planes).contiguous())
         if isinstance(result, Mapping):
             result = result["logits"] if "logits" in result else list(result.values())
-        scores: Tensor = result[0] if isinstance(result, tuple | list) else result
-        return scores if scores.ndim == 2 else scores.reshape(planes.shape[0], -1)
-
-    def forward(self, image: Tensor) -> Tensor:
-        scores = self.scores(self.normalise(image))
-        if scores.shape[1] == 1:
-            scores = torch.cat([1 - scores if self.gives_probabilities else 0 * scores, scores], dim=1)
-        return scores if self.gives_probabilities else scores.softmax(dim=1)
+        results = list(result) if isinstance(result, tuple | list) else [result]
+        if not all(map(torch.is_tensor, results)) or sum(each.shape[1:].numel() for each in results) != self.classes:
+            results = results[:1]
+        return tuple(each if each.ndim == 2 else each.reshape(planes.shape[0], -1) for each in results)
 
 
 def export(source: TorchSource, out: Path) -> Exported:
     """Write `source` as a model file, if that gives PyTorch's answers."""
     module, pixels = _Deployable(source).eval(), probe_images(source.card.resize.shape)
-    scores, last_op = _probe(module, pixels)
-    module.gives_probabilities = are_probabilities(scores, last_op, len(source.card.labels))
+    runs, model = _probe(module, pixels), ir.from_proto(_trace(module, source.card))
+    heads = separate_heads(model.graph, score_widths(model.graph, runs[0]), source.card)
+    adapter = OutputAdapter.of(model.graph, heads or [0], runs, source.card)
+    adapter.attach(model.graph)
     provenance = {
         **source.card.provenance,
         "parameters": sum(parameter.numel() for parameter in source.network.parameters()),
         "exported_with": f"convserve {version('convserve')}, torch {torch.__version__}",
     }
-    card = source.card.model_copy(update={"provenance": provenance})
-    reference = Reference("PyTorch", pixels, as_probabilities(scores, module.gives_probabilities))
-    notes = describe_input(card.resize, source.mean, source.std, source.bgr, source.taken)
-    notes.append(describe_output(scores, module.gives_probabilities))
-    return Exported(card, write_checked(_trace(module, card), card, reference, out), notes)
+    card = source.card.model_copy(update={"provenance": provenance, "multi_label": adapter.ending.multi_label})
+    notes = [*describe_input(card.resize, source.mean, source.std, source.bgr, source.taken), adapter.describe()]
+    return Exported(
+        card, write_checked(ir.to_proto(tidy(model)), card, adapter.reference("PyTorch", pixels), out), notes
+    )
 
 
-def _probe(module: _Deployable, pixels: Pixels) -> tuple[Floats, str]:
-    """The network's scores for each image alone, and the operator that made them, such as "Sigmoid"."""
-    planes = module.normalise(torch.from_numpy(pixels))
+@torch.no_grad()
+def _probe(module: _Deployable, pixels: Pixels) -> list[list[Floats]]:
+    """The network's results for each image alone."""
+    images = torch.from_numpy(pixels)
     try:
-        with torch.no_grad():
-            scores = torch.cat([module.scores(one[None]) for one in planes]).numpy()
-        with torch.enable_grad():  # autograd remembers which operator made a tensor
-            made_by = (
-                module.scores(planes[:1].requires_grad_()).grad_fn if 0 <= scores.min() <= scores.max() <= 1 else None
-            )
+        return [[result.numpy() for result in module(image[None])] for image in images]
     except Exception as error:  # the network is someone else's code
-        size, advice = (planes.shape[3], planes.shape[2]), "see --size and --grey"
+        size, advice = (pixels.shape[2], pixels.shape[1]), "see --size and --grey"
         with contextlib.suppress(Exception):
-            module.scores(planes[:1].transpose(2, 3))
+            module(images[:1].transpose(1, 2))
             advice = swap_advice(size) if size[0] != size[1] else advice
         raise ModelError(f"the network fails on a {format_size(size)} image ({one_line(error)}); {advice}") from error
-    while made_by is not None and re.match("(Unsafe)?View|Reshape|Squeeze|Unsqueeze|Select|Clone", made_by.name()):
-        made_by = made_by.next_functions[0][0]
-    return scores, made_by.name().split("Backward")[0] if made_by else ""
 
 
 def _trace(module: nn.Module, card: ModelCard) -> onnx.ModelProto:
@@ -95,7 +87,6 @@ def _trace(module: nn.Module, card: ModelCard) -> onnx.ModelProto:
                 module,
                 (example,),
                 input_names=[INPUT_NAME],
-                output_names=[OUTPUT_NAME],
                 dynamic_shapes=({0: torch.export.Dim("N")},),
                 verbose=False,
             )

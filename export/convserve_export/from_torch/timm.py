@@ -5,12 +5,11 @@ from statistics import fmean
 from typing import Any
 
 import timm
-from pydantic import ValidationError
 from timm.data import ImageNetInfo, infer_imagenet_subset  # type: ignore[attr-defined]
 from torch import nn
 
 from convserve.errors import ModelError
-from convserve.model.card import ResizeRule, explain
+from convserve.model.card import ResizeRule
 from convserve.model.labels import Labels
 from convserve_export.from_torch.source import TorchSource
 from convserve_export.from_torch.weights import Weights
@@ -29,7 +28,7 @@ def load_timm(name: str, given: ExportSpec = ExportSpec(), weights: Weights | No
     network = create_pretrained(name)
     config = published_config(network)
     published = replace(
-        ExportSpec.of(resize_rule(name, config)),
+        _preprocessing(config),
         labels=_classes(network),
         mean=list(config["mean"]),
         std=list(config["std"]),
@@ -51,7 +50,7 @@ def _load_trained(name: str, given: ExportSpec, weights: Weights) -> TorchSource
         options["pretrained_cfg_overlay"] = {"input_size": (options["in_chans"], *spec.size[::-1])}
     network = _create(name, **options)
     config = published_config(network)
-    published = replace(ExportSpec.of(resize_rule(name, config)), channels=spec.channels or 3)
+    published = replace(_preprocessing(config), channels=spec.channels or 3)
     if args.are_timms:  # its script fills the gaps from the architecture, and averages the colours for grey images
         mean, std = ([fmean(config[key])] if spec.channels == 1 else list(config[key]) for key in ("mean", "std"))
         published = replace(published, mean=mean, std=std)
@@ -105,18 +104,18 @@ def published_config(network: nn.Module) -> dict[str, Any]:
 
 def resize_rule(name: str, config: dict[str, Any]) -> ResizeRule:
     """The rule of timm's own evaluation transform."""
+    return _preprocessing(config).resize_rule(name)
+
+
+def _preprocessing(config: dict[str, Any]) -> ExportSpec:
     channels, height, width = config["input_size"]
-    try:
-        return ResizeRule(
-            height=height,
-            width=width,
-            channels=channels,
-            mode=_RESIZE_MODES.get(config["crop_mode"], config["crop_mode"]),
-            crop_fraction=config["crop_pct"],
-            filter=config["interpolation"],
-        )
-    except ValidationError as error:
-        raise ModelError(f"convserve cannot reproduce the preprocessing of {name}: {explain(error)}") from None
+    return ExportSpec(
+        size=(width, height),
+        channels=channels,
+        resize=_RESIZE_MODES.get(config["crop_mode"], config["crop_mode"]),
+        crop_fraction=config["crop_pct"],
+        filter=config["interpolation"],
+    )
 
 
 def _classes(network: nn.Module) -> Labels | None:

@@ -41,8 +41,8 @@ def load_transformers(name: str, given: ExportSpec) -> TorchSource:
     if missing := sorted(loading["missing_keys"]):
         raise ModelError(f"{name} is not a trained classifier: it has no weights for {', '.join(missing[:3])}")
     config = network.config
-    if config.problem_type == "multi_label_classification":
-        raise ModelError(f"{name} scores each class on its own, while convserve's probabilities sum to 1")
+    if config.problem_type == "regression" and config.num_labels > 1 and not given.multi_label:
+        raise ModelError(f"{name} is a regression model by its problem_type, so its outputs are not class scores")
 
     names = [config.id2label[index] for index in range(config.num_labels)]
     labels = None if names[0] == "LABEL_0" else with_imagenet_ids(names)  # a placeholder
@@ -50,7 +50,8 @@ def load_transformers(name: str, given: ExportSpec) -> TorchSource:
     complete = given.size and given.resize and given.mean and given.std
     published = ExportSpec(channels=channels) if complete else _preprocessing(name, channels, given)
     title = Path(name).resolve().name if Path(name).is_dir() else name
-    return TorchSource.of(network, given, replace(published, labels=labels), name, {"source": title})
+    published = replace(published, labels=labels, multi_label=config.problem_type == "multi_label_classification")
+    return TorchSource.of(network, given, published, name, {"source": title})
 
 
 def _preprocessing(name: str, channels: Literal[1, 3], given: ExportSpec) -> ExportSpec:

@@ -14,7 +14,7 @@ from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ResizeRule
 from convserve_export.command import command
 from convserve_export.size import parse_size
-from convserve_export.spec import crop_fraction, parse_channel_values
+from convserve_export.spec import crop_fraction, describe_view, parse_channel_values
 from kit import convserve, serving
 
 # The command as in a plain install, where no package of any extra can be imported.
@@ -34,10 +34,11 @@ def test_the_options_reach_the_card_with_no_pytorch_installed(foreign, tmp_path)
     assert (card.labels, card.resize) == (list("abcd"), ResizeRule(height=8, width=12, mode="stretch"))
     assert done.stdout.splitlines()[1:] == [
         "4 classes: a | b | c | ...",
+        "The model sees the whole of each image, stretched to 12x8.",
         "Images: --size 12x8 --resize stretch --crop-fraction 1 --filter bicubic --mean 0.4,0.5,0.6 "
         "--std 1/255,1/255,1/255 --bgr",
         "Taken from the source: --size 12x8",
-        "Output: the source gives logits, so a softmax was added.",
+        "Output: the source gives logits, so a softmax was added. For several labels an image, add --multi-label.",
     ]
     assert str(tmp_path) not in card.model_dump_json()
 
@@ -110,6 +111,19 @@ def test_a_mean_that_cannot_be_meant_is_refused(option, text, words):
 def test_a_crop_fraction_gives_back_the_scaled_size():
     pairs = [(kept, scaled) for kept in range(16, 800) for scaled in range(kept, 3 * kept // 2)]
     assert [pair for pair in pairs if int(pair[0] / crop_fraction(*pair)) != pair[1]] == []
+
+
+@pytest.mark.parametrize(
+    ("rule", "typical", "words"),
+    [
+        ({"crop_fraction": 0.875}, None, "the middle of each image, cropped to 224x224: 57% of a 4:3 photo"),
+        ({}, (900, 300), "the middle of each image, cropped to 224x224: 33% of a 900x300 image"),
+        ({"mode": "stretch", "crop_fraction": 0.5}, None, "stretched to 224x224: 25% of a 4:3 photo"),
+        ({"mode": "pad"}, (900, 300), "the whole of each image, padded with grey to 224x224"),
+    ],
+)
+def test_what_the_model_sees_is_put_in_words(rule, typical, words):
+    assert describe_view(ResizeRule(height=224, width=224, **rule), typical).endswith(f"{words}.")
 
 
 def test_sizes():

@@ -59,7 +59,7 @@ def test_options_win(source):
 
 def test_what_was_taken_is_told(source, tmp_path):
     notes = import_onnx(stating(source, BGR_255), tmp_path / "m.onnx", ExportSpec(labels=LABELS)).notes
-    assert notes[1:] == [
+    assert notes[2:] == [
         "Taken from the source: --size 12x8, --mean 0,0,0, --std 1/255,1/255,1/255, --bgr",
         "Output: the source gives probabilities, so no softmax was added.",
     ]

@@ -65,6 +65,7 @@ class Ends(nn.Module):
     [
         (3, lambda z: (z.softmax(1)[..., None, None], z), lambda z: z.softmax(1)),
         (1, lambda z: z.sigmoid().squeeze(1), lambda z: torch.cat([(-z).sigmoid(), z.sigmoid()], 1)),
+        (1, lambda z: (z, -z), lambda z: torch.cat([(-z).sigmoid(), z.sigmoid()], 1)),
         (1, lambda z: {"logits": z}, lambda z: torch.cat([(-z).sigmoid(), z.sigmoid()], 1)),
     ],
 )
@@ -76,11 +77,38 @@ def test_a_networks_own_softmax_or_sigmoid_is_not_applied_twice(tmp_path, output
     assert Classifier(tmp_path / "m.onnx").run(image[None]) == pytest.approx(expected(logits).detach().numpy(), 1e-4)
 
 
+def filled_in(logits):
+    scores = torch.zeros_like(logits)
+    for at in range(3):
+        scores[:, at] = logits[:, at].sigmoid()
+    return scores
+
+
+@pytest.mark.parametrize(
+    ("ending", "told"),
+    [
+        (lambda z: z, True),
+        (lambda z: list(z.unbind(1)), True),
+        (lambda z: torch.stack([column.sigmoid() for column in z.unbind(1)], 1), False),
+        (lambda z: {"hat": z[:, :1].sigmoid(), "others": z[:, 1:].sigmoid()}, False),
+        (filled_in, False),
+    ],
+)
+def test_each_label_of_a_multi_label_network_gets_one_sigmoid(tmp_path, ending, told):
+    network, image = Ends(3, ending), np.array(scene(10, 6))
+    network.dense.bias.data = torch.tensor([4.0, -20.0, 1.0])
+    card = source().card.model_copy(update={"multi_label": told})
+    assert export(TorchSource(network, [0] * 3, [1] * 3, card), tmp_path / "m.onnx").card.multi_label
+    logits = network.dense(torch.tensor(image / 255, dtype=torch.float32).permute(2, 0, 1).reshape(1, -1))
+    found = Classifier(tmp_path / "m.onnx").run(image[None])
+    assert found == pytest.approx(logits.sigmoid().detach().numpy(), abs=1e-5)
+
+
 @pytest.mark.parametrize(
     ("network", "words"),
     [
         (Ends(4, lambda z: z), "gives 4 scores, but there are 3 labels"),
-        (Ends(3, torch.sigmoid), "ends in a sigmoid"),
+        (Ends(3, lambda z: torch.cat([z[:, :2].sigmoid(), z[:, 2:]], 1)), "joins probabilities and logits"),
         (nn.Conv2d(1, 3, 3), "fails on a 10x6 image.*--grey"),
         (nn.Conv2d(3, 3, (10, 6)), "fails on a 10x6 image.*width by height, so give --size 6x10"),
     ],

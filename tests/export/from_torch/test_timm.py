@@ -96,7 +96,7 @@ def test_options_replace_args_and_reach_a_network_that_is_built_for_one_size(tmp
     source = load_timm("test_vit", given, weights)
     assert (source.card.resize.shape, source.card.resize.filter, source.mean) == ((32, 64, 3), "lanczos", [0.1] * 3)
     assert source.network(torch.rand(1, 3, 32, 64)).shape == (1, 2)
-    with pytest.raises(ModelError, match="resize rule is not valid: filter"):
+    with pytest.raises(ModelError, match="--filter is 'nearest'"):
         load_timm("test_vit", TWO_CLASSES, weights)
 
 

@@ -46,8 +46,9 @@ def test_the_preprocessing_is_the_processors(tmp_path, name, settings, expected)
     assert np.abs(levels - to_pixels(image, rule)).mean() < 1
 
 
-def test_a_saved_folder_becomes_a_model_file(tmp_path):
-    folder = published(tmp_path / "bees", **ANT_AND_BEE)
+@pytest.mark.parametrize("problem_type", [None, "multi_label_classification"])
+def test_a_saved_folder_becomes_a_model_file(tmp_path, problem_type):
+    folder = published(tmp_path / "bees", problem_type=problem_type, **ANT_AND_BEE)
     command(folder, tmp_path / "m.onnx")
     theirs = transformers.pipeline("image-classification", folder)(scene())
     ours = Classifier(tmp_path / "m.onnx").predict(scene())
@@ -61,7 +62,7 @@ def test_a_saved_folder_becomes_a_model_file(tmp_path):
     [
         ({}, "does not say what its classes are called"),
         ({"kind": "ResNetModel", **ANT_AND_BEE}, "not a trained classifier"),
-        ({"problem_type": "multi_label_classification", **ANT_AND_BEE}, "each class on its own"),
+        ({"problem_type": "regression", **ANT_AND_BEE}, "a regression model"),
         ({"settings": {"size": {"shortest_edge": 64}}, **ANT_AND_BEE}, "size depends on the image"),
         ({"settings": {"resample": 0}, **ANT_AND_BEE}, "--filter bilinear"),
         (
