@@ -1,9 +1,12 @@
+import json
+
 import pytest
 
 from convserve.errors import DataError
 from convserve.model.labels import read_labels
 
 NAMES = ["crème brûlée", "dog", "sea lion"]
+FOLDERS = sorted(map(str, range(12)))  # 0, 1, 10, 11, 2, as training numbers them
 
 
 def read(tmp_path, name, content):
@@ -28,6 +31,7 @@ def read(tmp_path, name, content):
         ("l.json", '// from training\n["crème\xa0brûlée", "dog", "sea lion"]'),
         ("l.json", '{"dog": 1, "sea lion": 2, "crème brûlée": 0}'),
         ("l.json", '{"size": 8, "id2label": {"0": "crème brûlée", "1": "dog", "2": "sea lion"}}'),
+        ("l.json", '{"dog": "1", "sea lion": "2", "crème brûlée": "0"}'),
         ("l.json", '{"classes": ["crème brûlée", "dog", "sea lion"]}'),
         ("l.json", '[{"id": 1, "name": "dog"}, {"id": 0, "name": "crème brûlée"}, {"id": 2, "name": "sea lion"}]'),
         ("l.csv", "crème brûlée\ndog\nsea lion\n"),
@@ -43,6 +47,49 @@ def read(tmp_path, name, content):
 )
 def test_every_form_gives_the_same_names(tmp_path, name, text):
     assert read(tmp_path, name, text) == (NAMES, None)
+
+
+@pytest.mark.parametrize(
+    "names", [("5", "10", "020"), ("1", "2", "3"), ("0", "1", "2"), ("0", "1", "10"), ("0.5", "-1", "2")]
+)
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("l.txt", "A\nB\nC\n"),
+        ("l.txt", "A,B,C"),
+        ("l.txt", "0 A\n1 B\n2 C\n"),
+        ("l.txt", "2: C\n0: A\n1: B\n"),
+        ("l.txt", "{0: 'A', 1: 'B', 2: 'C'}"),
+        ("l.json", '{"1": "B", "0": "A", "2": "C"}'),
+        ("l.json", '{"B": 1, "A": 0, "C": 2}'),
+        ("l.json", '{"label2id": {"B": "1", "A": "0", "C": "2"}}'),
+        ("l.json", '[{"id": 1, "name": "B"}, {"id": 0, "name": "A"}, {"id": 2, "name": "C"}]'),
+        ("l.csv", "label\nA\nB\nC\n"),
+        ("l.csv", "0,A\n1,B\n2,C\n"),
+        ("l.csv", "B;1\nA;0\nC;2\n"),
+        ("l.csv", ",0\n0,A\n1,B\n2,C\n"),
+        ("l.csv", "nr,coin\n0,A\n1,B\n2,C\n"),
+        ("l.csv", "label,name\n1,B\n0,A\n2,C\n"),
+        ("l.csv", "id,name,note\n1,B,rare\n0,A,new\n2,C,old\n"),
+    ],
+)
+def test_names_may_be_numbers(tmp_path, name, text, names):
+    assert read(tmp_path, name, text.translate(dict(zip(b"ABC", names, strict=True)))).names == list(names)
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ('{"0": 30, "1": 50, "2": 80}', ["30", "50", "80"]),
+        ("{0: 1, 1: 2, 2: 3}", ["1", "2", "3"]),
+        ("[30, 50, 80]", ["30", "50", "80"]),
+        (json.dumps({name: at for at, name in enumerate(FOLDERS)}), FOLDERS),
+        ("".join(f"{at} {name}\n" for at, name in enumerate(FOLDERS)), FOLDERS),
+        ("".join(f"{name},{at}\n" for at, name in enumerate(FOLDERS)), FOLDERS),
+    ],
+)
+def test_which_of_two_numbers_is_the_name(tmp_path, text, names):
+    assert read(tmp_path, "l.txt", text).names == names
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -94,6 +141,7 @@ def test_wordnet_ids_are_kept_apart(tmp_path, text):
         ("l.json", '{"0": "cat", "2": "dog"}', "no class has the number 1"),
         ("l.json", '{"1": "a", "3": "c", "2": "b"}', "numbered from 1"),
         ("l.csv", "0,cat\n0,dog\n", "no class has the number 1"),
+        ("l.txt", "7,30\n4,50\n", "which column"),
         ("l.csv", "0,cat,Katze\n1,dog,Hund\n", "which column"),
         ("l.csv", "id,name\n1,dog\n0,cat\ntwo,bird\n", "'two' stands in a column of class numbers"),
     ],

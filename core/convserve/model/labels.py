@@ -68,7 +68,7 @@ def _table_of(found: Any) -> tuple[list[str], list[list[str]]]:
         inner = {heading_key(key): value for key, value in found.items() if isinstance(value, list | dict)}
         if key := next((word for word in _NAME_WORDS if word in inner), None):
             return _table_of(inner[key])
-        if all(isinstance(value, int) for value in found.values()):
+        if _maps_names_to_numbers(found):
             found = [{"index": number, "name": name} for name, number in found.items()]
         else:
             found = [{"index": key} | _record(value) for key, value in found.items()]
@@ -77,6 +77,15 @@ def _table_of(found: Any) -> tuple[list[str], list[list[str]]]:
     records = [_record(entry) for entry in found]
     keys = list(dict.fromkeys(key for record in records for key in record))
     return list(map(str, keys)), [[_cell(record.get(key)) for key in keys] for record in records]
+
+
+def _maps_names_to_numbers(found: dict[Any, Any]) -> bool:
+    """As `class_to_idx` does. Where the names are numbers too, the side that counts from 0 is the index."""
+    keys, values = list(map(_cell, found)), list(map(_cell, found.values()))
+    are_integers = all(isinstance(value, int) for value in found.values())
+    if _counts(keys):
+        return _counts(values) and are_integers
+    return _counts(values) or are_integers or (None in map(_number, keys) and None not in map(_number, values))
 
 
 def _record(entry: Any) -> dict[str, Any]:
@@ -97,9 +106,8 @@ def _split_numbered(lines: list[str]) -> list[list[str]]:
     """Take the number off "0 cat" and the id off "n01440764 tench", but leave "1 euro" and "2 euro" whole."""
     rows = [list(match.groups()) for line in lines if (match := _NUMBERED.fullmatch(line))]
     keys = [key for key, _ in rows]
-    counted = sorted(map(_number, keys), key=lambda number: number or 0) == list(range(len(rows)))
     distinct = len({name for _, name in rows}) > 0.9 * len(rows)
-    if len(rows) == len(lines) and distinct and (counted or all(map(_WORDNET_ID.fullmatch, keys))):
+    if len(rows) == len(lines) and distinct and (_counts(keys) or all(map(_WORDNET_ID.fullmatch, keys))):
         return rows
     return [[line] for line in lines]
 
@@ -114,9 +122,13 @@ def _from_table(heading: list[str], rows: list[list[str]]) -> Labels:
     ids = [at for at, column in enumerate(columns) if all(map(_WORDNET_ID.fullmatch, column))]
     texts = [at for at, column in enumerate(columns) if at not in numbers + ids and any(column)]
 
-    # Digits and ids are names where there is nothing else, unless the heading says otherwise.
+    # Digits and ids are names where the heading says so, or where there is nothing else.
     candidates = texts or ids or [at for at in numbers if headings[at] not in _NUMBER_WORDS]
-    named = [at for word in _NAME_WORDS for at in candidates if headings[at] == word]
+    unheaded = not texts and len(candidates) == 2 and not any(headings[at] in _NAME_WORDS for at in candidates)
+    if unheaded and (counter := _counter(columns, candidates)) is not None:
+        candidates.remove(counter)
+    headed = [at for at in numbers if "name" in headings[at] and not any("name" in headings[text] for text in texts)]
+    named = [at for word in _NAME_WORDS for at in candidates + headed if headings[at] == word]
     if not named and len(candidates) != 1:
         raise ValueError("it is unclear which column holds the class names; head that column 'label'")
     chosen = (named or candidates)[0]
@@ -132,6 +144,18 @@ def _from_table(heading: list[str], rows: list[list[str]]) -> Labels:
     index = next((columns[at] for at in known + others if at != chosen), None)
     order = _order([_number(cell) or 0 for cell in index]) if index else range(len(rows))
     return Labels([columns[chosen][at] for at in order], [columns[ids[0]][at] for at in order] if ids else None)
+
+
+def _counter(columns: list[list[str]], among: list[int]) -> int | None:
+    """Which column of numbers counts the classes, where another holds their names."""
+    in_order = [
+        at
+        for first in (0, 1)
+        for at in among
+        if list(map(_number, columns[at])) == [*range(first, first + len(columns[at]))]
+    ]
+    from_0 = [at for at in among if _counts(columns[at])]
+    return from_0[0] if len({tuple(columns[at]) for at in from_0}) == 1 else next(iter(in_order), None)
 
 
 def _split_heading(rows: list[list[str]]) -> tuple[list[str], list[list[str]]]:
@@ -170,6 +194,11 @@ def _order(numbers: list[int]) -> list[int]:
 def _number(cell: str) -> int | None:
     match = re.fullmatch(r"(\d{1,9})(?:\.0*)?", cell)
     return int(match[1]) if match else None
+
+
+def _counts(cells: list[str]) -> bool:
+    """Whether they are the numbers from 0 up, in any order."""
+    return set(map(_number, cells)) == set(range(len(cells)))
 
 
 def _mostly_numbers(column: list[str]) -> bool:

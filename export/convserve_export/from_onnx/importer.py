@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 
 from convserve.errors import ModelError, one_line
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME, METADATA_KEY, ModelCard, Stage
+from convserve.model.export_advice import class_names
 from convserve.model.file import read_model
 from convserve.model.labels import Labels
 from convserve.report import layer_report
@@ -21,6 +23,7 @@ from convserve.runtime.session import open_session
 from convserve_export.from_onnx.batching import free_reshapes, mixes_images, one_at_a_time
 from convserve_export.from_onnx.input_adapter import InputAdapter, Layout
 from convserve_export.from_onnx.metadata import stated_in, still_true
+from convserve_export.from_onnx.ml_operators import drop_zip_maps
 from convserve_export.from_onnx.output_adapter import OutputAdapter, choose_outputs, score_widths
 from convserve_export.graph_edits import editable, tidy
 from convserve_export.probabilities import Ending
@@ -37,11 +40,13 @@ def import_onnx(
 ) -> Exported:
     """Write the ONNX classifier `source` as the model file `out`, if that gives the same answers."""
     proto = _read(source)
+    names = class_names(proto.graph)
+    drop_zip_maps(proto)
     with _blaming(source):
         model = editable(proto)
-        input_adapter = InputAdapter.of(model.graph, layout)
+        input_adapter = InputAdapter.of(model.graph, layout, given)
     old = ModelCard.from_metadata(model.metadata_props, source) if METADATA_KEY in model.metadata_props else None
-    card, input_adapter, taken = _describe(source, model, input_adapter, given, old)
+    card, input_adapter, taken = _describe(source, model, input_adapter, given, old, names)
     pixels = probe_images(card.resize.shape)
     with _blaming(source):
         runs, batch = _run_at_given_size(proto, input_adapter, pixels), input_adapter.batch or 1
@@ -81,7 +86,9 @@ def _read(source: Path) -> onnx.ModelProto:
         raise ModelError(f"{source} has over 2 GB of weights, which is more than one ONNX file can hold")
     for node in proto.graph.node:
         node.name = node.name or next(iter(node.output), "")  # as the layer report calls it
-    opset = max((each.version for each in proto.opset_import if each.domain in ("", "ai.onnx")), default=0)
+    if not any(each.domain in ("", "ai.onnx") for each in proto.opset_import):  # as in a linear model of scikit-learn
+        proto.opset_import.add(domain="", version=_OLDEST_OPSET)
+    opset = max(each.version for each in proto.opset_import if each.domain in ("", "ai.onnx"))
     try:
         return proto if opset >= _OLDEST_OPSET else onnx.version_converter.convert_version(proto, _OLDEST_OPSET)
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
@@ -89,7 +96,12 @@ def _read(source: Path) -> onnx.ModelProto:
 
 
 def _describe(
-    source: Path, model: ir.Model, input_adapter: InputAdapter, given: ExportSpec, old: ModelCard | None
+    source: Path,
+    model: ir.Model,
+    input_adapter: InputAdapter,
+    given: ExportSpec,
+    old: ModelCard | None,
+    names: list[str],
 ) -> tuple[ModelCard, InputAdapter, set[str]]:
     """The card and the normalising adapter, and the fields of `given` that the file itself filled."""
     fixed, metadata = input_adapter.fixed, model.metadata_props
@@ -103,7 +115,9 @@ def _describe(
             ExportSpec.of(old.resize), labels=Labels(old.labels, old.class_ids), multi_label=old.multi_label
         )
     else:
-        published = fixed.merge(stated_in(metadata))
+        published = replace(fixed, labels=Labels(names) if names else None).merge(stated_in(metadata))
+        if given.labels and given.labels.names != names and sorted(given.labels.names) == sorted(names):
+            raise ModelError(f"{source} has these labels inside, in another order; leave out --labels")
     if 1 in (published.channels, given.channels):
         published = replace(published, bgr=None)
     if input_adapter.dtype.is_integer():
@@ -182,7 +196,8 @@ def _wrap(
     graph.extend(own_nodes)  # moves them behind the new ones
     if not is_model_file:  # which has the right outputs already, and may have more than one
         output_adapter.attach(graph, unround)
-    return tidy(model)
+    RemoveUnusedOpsetsPass()(tidy(model))
+    return model
 
 
 def _for_any_batch(

@@ -1,5 +1,6 @@
 """What a foreign graph takes, and the nodes that make it out of uint8 RGB pixels."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -9,7 +10,9 @@ from numpy.typing import NDArray
 
 from convserve.errors import ModelError
 from convserve.imaging.decode import Pixels
+from convserve.model.export_advice import flat_image, is_flat
 from convserve_export.graph_edits import add_node, constant, only_reader
+from convserve_export.size import format_size
 from convserve_export.spec import ExportSpec
 
 Layout = Literal["nchw", "nhwc"]
@@ -23,12 +26,13 @@ class InputAdapter:
     batch: int | None  # where the graph fixes it
     fixed: ExportSpec  # the size and channels, where the graph fixes them
     quant_params: tuple[NDArray[Any], NDArray[Any]] | None  # the scale and zero point of a quantised input
+    flat: tuple[int, ...] | None = None  # the shape of each image, where the graph takes it as one row of values
     mean: tuple[float, ...] = (0,)
     std: tuple[float, ...] = (1,)
     bgr: bool = False
 
     @classmethod
-    def of(cls, graph: ir.Graph, layout: Layout | None) -> Self:
+    def of(cls, graph: ir.Graph, layout: Layout | None, given: ExportSpec) -> Self:
         if len(graph.inputs) != 1:
             names = ", ".join(repr(value.name) for value in graph.inputs)
             raise ModelError(f"it has {len(graph.inputs)} inputs ({names}); a classifier has one, the image")
@@ -38,6 +42,9 @@ class InputAdapter:
             raise ModelError(f"its input holds {dtype}, not pixels; export it without its own image decoding")
         declared = [None] * 4 if value.shape is None else value.shape
         dims = [dim if isinstance(dim, int) and dim > 0 else None for dim in declared]
+        if is_flat(dims):
+            fixed, flat = _unflatten(dims[1:], layout, given)
+            return cls(str(value.name), dtype, layout or "nhwc", dims[0], fixed, _quant_params(value), flat)
         axes = _layout(dims, layout)
         sizes: dict[str, Any] = {"c": 1} | dict(zip(axes, dims, strict=True))
         fixed = ExportSpec(size=(sizes["w"], sizes["h"]) if sizes["h"] and sizes["w"] else None, channels=sizes["c"])
@@ -54,6 +61,8 @@ class InputAdapter:
         return replace(self, mean=tuple(mean), std=tuple(std), bgr=bgr)
 
     def shape(self, batch: int, height: int, width: int, channels: int) -> list[int]:
+        if self.flat:
+            return [batch, *self.flat]
         return [{"n": batch, "h": height, "w": width, "c": channels}[axis] for axis in self.layout]
 
     def feed(self, pixels: Pixels) -> NDArray[Any]:
@@ -88,11 +97,35 @@ class InputAdapter:
             value = step("QuantizeLinear", value, *self.quant_params)
         elif dtype != self.dtype:
             value = step("Cast", value, to=self.dtype)
+        if self.flat:
+            return step("Reshape", value, [0, *self.flat])
         return step("Reshape", value, [0, 0, 0]) if self.layout == "nhw" else value
 
     def _arithmetic(self) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """What is taken from a grey level, and what the rest is multiplied by."""
         return (255 * np.array(self.mean)).astype(np.float32), (1 / (255 * np.array(self.std))).astype(np.float32)
+
+
+def _unflatten(dims: list[int | None], layout: Layout | None, given: ExportSpec) -> tuple[ExportSpec, tuple[int, ...]]:
+    """The image that fills a row of the shape `dims`, and that shape with no size left open."""
+    count = math.prod(dim or 0 for dim in dims)
+    area = math.prod(given.size or [0])
+    channels = count // area if count and area else given.channels or 3
+    if not area or channels not in (1, 3) or count not in (0, channels * area):
+        fault = f"a {format_size(given.size)} image does not fill" if given.size else "does not tell its size"
+        example = f", such as --size {square[0]}" if (square := flat_image(count)) else ""
+        raise ModelError(
+            f"it takes each image as one row of {count or 'any number of'} values, which {fault}; "
+            f"give the --size that was flattened{example}"
+        )
+    if channels == 3 and not layout:
+        raise ModelError(
+            "it takes each image as one row of values; add --layout nchw if that holds one colour after the other, as "
+            "PyTorch flattens, or --layout nhwc if it holds pixel after pixel, as Keras and NumPy do"
+        )
+    return ExportSpec(size=given.size, channels=1 if channels == 1 else 3), tuple(
+        dim or channels * area for dim in dims
+    )
 
 
 def _layout(dims: list[int | None], asked: Layout | None) -> str:
