@@ -81,24 +81,32 @@ def decode(data: bytes, enough: Size | None, max_megapixels: float, reserve: Res
         raise UnsupportedImageError(
             "this is not an image in a supported format (JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP or TIFF)"
         )
+    held_bytes = 0
     try:
         frame = frames.open_frame(data, format)
+        held_bytes = frame.held_bytes
         check_size(frame.width, frame.height, max_megapixels)
         return _decode_frame(frame, enough, reserve)
-    except (ConvserveError, MemoryError, ImportError):  # none of them is the file's fault
+    except (ConvserveError, MemoryError):  # neither is damage
+        raise
+    except ImportError:
+        frames.require_memory(0)  # or else the library could not be mapped
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):  # a GIF far larger than it says
         raise ImageTooLargeError(
             f"the image is over the limit of {max_megapixels:g} megapixels (--max-megapixels)"
         ) from None
     except Exception as error:  # on damaged files the libraries raise a dozen unrelated types
-        raise ImageError(f"the {format} image is truncated or damaged: {' '.join(str(error).split())}") from None
+        raise _failure(f"the {format} image", error, held_bytes) from None
 
 
 def from_pillow(image: Image.Image, enough: Size | None) -> Decoded:
     """Like `decode`, for an image that is already open."""
     colour.rescale_transparent_colour(image)
-    image.load()  # a PNG may keep its EXIF after the pixels
+    try:
+        image.load()  # a PNG may keep its EXIF after the pixels
+    except (OSError, RuntimeError) as error:
+        raise _failure("the image", error, frames.from_pillow(image).held_bytes) from None
     return _decode_frame(frames.from_pillow(image), enough, None)
 
 
@@ -107,6 +115,18 @@ def check_size(width: int, height: int, max_megapixels: float) -> None:
         raise ImageTooLargeError(
             f"the image is {width * height / 1e6:.4g} megapixels; the limit is {max_megapixels:g} (--max-megapixels)"
         )
+
+
+def _failure(subject: str, error: Exception, held_bytes: int) -> ImageError:
+    """The error for a damaged image, unless it is memory that is short, which raises MemoryError.
+
+    Most decoders report a failed allocation just as they report damage, so the only way to tell is to try one.
+    """
+    cause = " ".join(str(error).split())
+    if "out of memory" in cause.lower():  # another thread may have freed some since
+        raise MemoryError
+    frames.require_memory(held_bytes)
+    return ImageError(f"{subject} is truncated or damaged: {cause}")
 
 
 def _decode_frame(frame: frames.Frame, enough: Size | None, reserve: Reserve | None) -> Decoded:

@@ -27,6 +27,7 @@ from convserve.imaging.cicp import Cicp
 # From these sizes on, libvips gains more than it spends on setting up and on each row.
 _LARGE_PNG_SIDE, _LARGE_WEBP_PIXELS = 512, 1_000_000
 _LONGEST_PNG_SIDE = 1_000_000  # beyond it, libvips would call a file damaged that is only too large
+_THREAD_BYTES = 128 << 20  # of address space: glibc maps this much to find a new thread its heap
 STRIP_PIXELS = 1 << 17  # small enough to stay in the CPU's cache
 _SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
@@ -60,6 +61,11 @@ class Frame(NamedTuple):
 def format_of(data: bytes) -> str | None:
     """No library sees bytes that are not in one of these formats, and none is left to guess the format."""
     return next((name for name, signature in _SIGNATURES.items() if re.match(signature, data, re.DOTALL)), None)
+
+
+def require_memory(held_bytes: int) -> None:
+    """Raise MemoryError unless a decoder could have this much now, beside its threads. No page is touched."""
+    np.empty(held_bytes + _THREAD_BYTES, np.uint8)
 
 
 def open_frame(data: bytes, format: str) -> Frame:
@@ -139,6 +145,7 @@ def _open_webp(data: bytes) -> Frame:
         return from_pillow(WebPImageFile(io.BytesIO(data)), full_size_bytes=24)
 
     def decode(shrink: int) -> Reduced:
+        require_memory(frame.held_bytes)  # GLib ends the process if it cannot start that thread
         small = _open_with_vips("webp", data, 0, f",scale={1 / shrink},memory=true")  # not in a temporary file
         return Reduced(small.decode(1).pixels, (frame.width / small.width, frame.height / small.height))
 

@@ -99,10 +99,7 @@ def _decode(source: ImageSource, enough: Size, max_megapixels: float, reserve: R
         return decode(_read(source), enough, max_megapixels, reserve)
     if 0 in source.size:
         raise ImageError("the image has no pixels")
-    try:
-        return from_pillow(source, enough)
-    except OSError as error:
-        raise ImageError(f"the image is truncated or damaged: {error}") from None
+    return from_pillow(source, enough)
 
 
 def _read(file: IO[bytes]) -> bytes:
