@@ -50,7 +50,7 @@ def decide(
 def answers(card: ModelCard, probabilities: Floats) -> NDArray[np.bool_]:
     """[N, classes]: each image's likeliest class, or for a multi-label model the labels that pass their thresholds."""
     if card.multi_label:
-        return probabilities >= np.float32((card.thresholds or _NO_CUTS).labels or DEFAULT_LABEL_THRESHOLD)
+        return probabilities >= np.array((card.thresholds or _NO_CUTS).labels or DEFAULT_LABEL_THRESHOLD, np.float32)
     return np.asarray(np.arange(probabilities.shape[1]) == probabilities.argmax(axis=1, keepdims=True))
 
 
