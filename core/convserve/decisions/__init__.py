@@ -1,1 +1,1 @@
-"""Answers to act on: the rule that gives each a decision, and the fitting of its cuts and of the unknown score."""
+"""Answers to act on: the rule that gives each a decision, and the fitting of its cuts."""

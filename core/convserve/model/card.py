@@ -14,6 +14,7 @@ INPUT_NAME = "image"  # uint8 [N, height, width, channels]
 OUTPUT_NAME = "probabilities"  # float32 [N, classes]
 EMBEDDING_NAME = "embedding"  # optional, float32 [N, features]: the pooled features, scaled to length 1
 DISTANCE_NAME = "distance"  # optional, float32 [N]: how far the embedding is from those of the training images
+DEFAULT_PRECISION = 0.99
 _BASE64 = r"^([A-Za-z0-9+/]{4})+([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 
 
@@ -64,7 +65,8 @@ class Thresholds(BaseModel):
     """The cuts that turn a model's outputs into a decision, fitted on `images` held-out images."""
 
     accept: float | None = Field(default=None, description="Least confidence to accept; absent if none meets `target`.")
-    target: float = Field(default=0.99, gt=0, lt=1, description="The precision that accepted answers are to have.")
+    target: float = Field(default=DEFAULT_PRECISION, gt=0, lt=1, description="The precision that was asked for.")
+    shown: float | None = Field(default=None, description="Precision less a margin for chance, at `accept` or at best.")
     images: int = 0
     curve: list[OperatingPoint] = Field(default_factory=list, description="From the strictest cut to the loosest.")
     unknown: float | None = Field(default=None, description="An image at a greater `distance` is unknown.")
@@ -121,6 +123,7 @@ class Stage(BaseModel):
     name: str
     share: float = Field(ge=0, le=1, description="Expected fraction of images that run it; 1 for the first.")
     report: dict[str, JsonValue] = Field(description="The layer report of its source.")
+    graph: str | None = Field(default=None, repr=False, description="Its source without weights, deflated, in base64.")
 
 
 class ModelCard(BaseModel):
