@@ -1,4 +1,4 @@
-"""Wrapping a foreign graph in convserve's input, output and card. Its own nodes and weights stay as they are."""
+"""Wrapping a foreign graph in convserve's input, output and card. Its weights stay as they are."""
 
 import contextlib
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ from convserve.runtime.session import open_session
 from convserve_export.from_onnx.batching import free_reshapes, mixes_images, one_at_a_time
 from convserve_export.from_onnx.input_adapter import InputAdapter, Layout
 from convserve_export.from_onnx.metadata import stated_in, still_true
-from convserve_export.from_onnx.ml_operators import drop_zip_maps
+from convserve_export.from_onnx.old_operators import at_runnable_opset, drop_zip_maps, replace_experimental
 from convserve_export.from_onnx.output_adapter import OutputAdapter, choose_outputs, score_widths
 from convserve_export.graph_edits import editable, tidy
 from convserve_export.probabilities import Ending
@@ -31,7 +31,6 @@ from convserve_export.size import format_size, swap_advice
 from convserve_export.spec import ExportSpec, describe_input
 from convserve_export.verify import TOLERANCE, Exported, Reference, probe_images, write_checked
 
-_OLDEST_OPSET = 7  # that onnxruntime runs
 _MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the card
 
 
@@ -43,7 +42,10 @@ def import_onnx(
     names = class_names(proto.graph)
     drop_zip_maps(proto)
     with _blaming(source):
+        proto = at_runnable_opset(proto)
         model = editable(proto)
+        replace_experimental(model.graph)
+        model.graph.sort()
         input_adapter = InputAdapter.of(model.graph, layout, given)
     old = ModelCard.from_metadata(model.metadata_props, source) if METADATA_KEY in model.metadata_props else None
     card, input_adapter, taken = _describe(source, model, input_adapter, given, old, names)
@@ -74,7 +76,7 @@ def import_onnx(
 
 
 def _read(source: Path) -> onnx.ModelProto:
-    """The model with all its weights, at an opset that onnxruntime runs."""
+    """The model with all its weights."""
     proto = read_model(source)
     try:
         onnx.load_external_data_for_model(proto, str(source.parent))
@@ -86,13 +88,7 @@ def _read(source: Path) -> onnx.ModelProto:
         raise ModelError(f"{source} has over 2 GB of weights, which is more than one ONNX file can hold")
     for node in proto.graph.node:
         node.name = node.name or next(iter(node.output), "")  # as the layer report calls it
-    if not any(each.domain in ("", "ai.onnx") for each in proto.opset_import):  # as in a linear model of scikit-learn
-        proto.opset_import.add(domain="", version=_OLDEST_OPSET)
-    opset = max(each.version for each in proto.opset_import if each.domain in ("", "ai.onnx"))
-    try:
-        return proto if opset >= _OLDEST_OPSET else onnx.version_converter.convert_version(proto, _OLDEST_OPSET)
-    except (RuntimeError, onnx.version_converter.ConvertError) as error:
-        raise ModelError(f"{source} has opset {opset}, and cannot be brought up to 7: {one_line(error)}") from None
+    return proto
 
 
 def _describe(

@@ -118,6 +118,33 @@ def test_a_zip_maps_labels_cannot_be_given_in_another_order(export, tmp_path):
         Classifier(tmp_path / "other.onnx")
 
 
+@pytest.mark.parametrize(
+    ("operator", "opset", "expected"),
+    [
+        ("ImageScaler<scale=0.5, bias=[1.0, 0.0, -1.0]>", 1, lambda x: 0.5 * x + [1, 0, -1]),
+        ("ImageScaler<scale=0.5, bias=[1.0, 0.0, -1.0]>", 7, lambda x: 0.5 * x + [1, 0, -1]),
+        ("Affine<alpha=3.0, beta=1.0>", 7, lambda x: 3 * x + 1),
+        ("Scale<scale=3.0>", 9, lambda x: 3 * x),
+        ("ScaledTanh<alpha=3.0, beta=0.5>", 7, lambda x: 3 * np.tanh(x / 2)),
+        ("ParametricSoftplus<alpha=3.0, beta=0.5>", 7, lambda x: 3 * np.log1p(np.exp(x / 2))),
+        ("Crop<border=[2, 1, 1, 0]>", 7, lambda x: x[:, 1:, 2:-1]),
+        ("Crop<border=[2, 1, 0, 0], scale=[2, 3]>", 7, lambda x: x[:, 1:3, 2:5]),
+    ],
+)
+def test_operators_that_onnx_withdrew_become_standard_ones(export, operator, opset, expected):
+    classifier = export(f"s = {operator}(x) p = GlobalAveragePool(s) y = Flatten(p)", opsets=f'"": {opset}')
+    logits = expected(4 * (PIXELS / 255 - 0.5)).mean(axis=(1, 2))
+    np.testing.assert_allclose(classifier.run(PIXELS), softmax(logits), atol=1e-5)
+    onnx.version_converter.convert_version(onnx.load(classifier.path), 18)
+    assert layer_report(classifier.path)["unknown"] == []
+
+
+def test_a_dense_layer_of_the_first_opset(export):
+    body, weights = f"{POOLED} r = Relu(z) y = Gemm<broadcast=1>(r, w, b)", {"w": np.eye(3), "b": [0, 1, 2]}
+    found = export(body, "float[1, 3] y", "1, 3, 4, 6", '"": 1', weights).run(PIXELS)
+    np.testing.assert_allclose(found, softmax(np.maximum(LOGITS, 0) + weights["b"]), atol=1e-5)
+
+
 def test_a_linear_model_from_scikit_learn(export):
     dense = np.random.default_rng(0).normal(0, 0.2, (3, 24)).round(3)
     body = f"""label, p = ai.onnx.ml.LinearClassifier<classlabels_ints=[3, 5, 8], coefficients={dense.ravel().tolist()},
