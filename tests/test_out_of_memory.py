@@ -33,12 +33,12 @@ from convserve.model.card import ResizeRule
 def status(name):
     return 1024 * int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 
-def reserve(estimate):  # called once the library is loaded and the header is read
+def reserve(estimate, seconds):  # called once the library is loaded and the header is read
     global allowed, before
     open("/proc/self/clear_refs", "w").write("5")
     allowed, before = estimate, status("VmRSS")
 
-to_pixels(sys.argv[1], ResizeRule(height=224, width=224), reserve=reserve)
+to_pixels(sys.argv[1], ResizeRule(height=224, width=224, mode=sys.argv[2]), reserve=reserve)
 print(status("VmHWM") - before, allowed)
 """
 
@@ -98,8 +98,15 @@ def test_a_png_is_never_held_whole(tmp_path):
     assert_decoded_within(90, tmp_path / "large.png")
 
 
-def assert_decoded_within(most_mb, path):
+@pytest.mark.parametrize("size", [(2_000_000, 1), (1, 2_000_000), (16_000, 2)])
+@pytest.mark.parametrize("mode", ["stretch", "pad"])
+def test_a_thin_image_is_resized_within_the_estimate(size, mode, tmp_path):
+    Image.new("RGB", size, "blue").save(tmp_path / "thin.bmp")
+    assert_decoded_within(80, tmp_path / "thin.bmp", mode)
+
+
+def assert_decoded_within(most_mb, path, mode="crop"):
     used, estimate = map(
-        int, subprocess.check_output([sys.executable, "-c", MEASURED_DECODE, path], timeout=120).split()
+        int, subprocess.check_output([sys.executable, "-c", MEASURED_DECODE, path, mode], timeout=120).split()
     )
     assert used <= min(estimate, most_mb * 1e6)

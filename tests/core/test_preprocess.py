@@ -99,6 +99,21 @@ def test_enlarging_reads_nothing_outside_the_image(size, orientation):
     assert np.abs(to_pixels(encode(stored, exif=stored.getexif().tobytes()), rule) - expected.astype(int)).max() <= 2
 
 
+@pytest.mark.parametrize("axes", [(0, 1, 2), (1, 0, 2)])
+def test_a_very_long_image_is_stretched_as_pillow_does_it(axes):
+    strip = Image.fromarray(np.asarray(noise(20, 3).resize((50_001, 3), Image.BICUBIC)).transpose(axes))
+    stretched = to_pixels(strip, ResizeRule(height=32, width=32, mode="stretch"))
+    assert np.abs(stretched - np.asarray(strip.resize((32, 32), Image.BICUBIC), int)).max() <= 2
+
+
+def test_a_camera_jpeg_is_expected_to_take_less_time_than_the_same_png():
+    seconds, image = [], scene().resize((4000, 3000), Image.NEAREST)
+    for file in (encode(image, "JPEG"), encode(image, "PNG", compress_level=1)):
+        to_pixels(file, ResizeRule(height=224, width=224), reserve=lambda _, estimate: seconds.append(estimate))
+    jpeg, png = seconds
+    assert 0 < jpeg < 0.06 < png
+
+
 def test_every_kind_of_source_gives_the_same_pixels(tmp_path):
     rule, path = ResizeRule(height=20, width=20), tmp_path / "scene.png"
     scene().save(path)

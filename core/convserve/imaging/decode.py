@@ -8,13 +8,26 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from convserve.errors import ConvserveError, EmptyImageError, ImageError, ImageTooLargeError, UnsupportedImageError
-from convserve.imaging import colour, frames, jpeg
+from convserve.imaging import colour, frames, jpeg, resize
 
 Pixels = NDArray[np.uint8]
 Size = tuple[float, float]  # width, height
-Reserve = Callable[[int], None]  # told how many bytes a decode will need, before it starts
+Reserve = Callable[[int, float], None]  # told the most bytes that a decode will need, and its rough seconds, up front
 
 MAX_MEGAPIXELS = 120.0
+# Roughly one core's nanoseconds for each pixel of an image, and for each byte of its file.
+_NANOSECONDS = {
+    "baseline JPEG": (0.3, 6),
+    "JPEG": (1.5, 12),
+    "PNG": (8, 3),
+    "WebP": (5, 20),
+    "AVIF": (10, 60),
+    "HEIF": (12, 60),
+    "GIF": (8, 5),
+    "BMP": (3, 0),
+    "TIFF": (6, 5),
+}
+_RESIZE_NANOSECONDS = 1  # for each decoded pixel
 
 
 class Orientation(NamedTuple):
@@ -72,7 +85,10 @@ def decode(data: bytes, enough: Size | None, max_megapixels: float, reserve: Res
         check_size(width, height, max_megapixels)
         shrink = _shrink(width, height, enough, orientation)
         if reserve:
-            reserve(_memory_needed(width, height, shrink, 8 * width * height if header.progressive else 0))
+            kind, held_bytes = ("JPEG", 8 * width * height) if header.progressive else ("baseline JPEG", 0)
+            reserve(
+                _memory_needed(width, height, shrink, enough, held_bytes), _seconds(kind, data, width * height, shrink)
+            )
         if (pixels := jpeg.decode(data, header, shrink)) is not None:
             return Decoded(pixels, width, height, (shrink, shrink), orientation, header.profile)
     if not data:
@@ -86,7 +102,13 @@ def decode(data: bytes, enough: Size | None, max_megapixels: float, reserve: Res
         frame = frames.open_frame(data, format)
         held_bytes = frame.held_bytes
         check_size(frame.width, frame.height, max_megapixels)
-        return _decode_frame(frame, enough, reserve)
+        if reserve:
+            width, height = frame.width, frame.height
+            shrink = _shrink(width, height, enough, _orientation(frame.exif))
+            strip_bytes = 16 * min(width * height, max(frames.STRIP_PIXELS, width * shrink))
+            needed = _memory_needed(width, height, shrink, enough, held_bytes + strip_bytes)
+            reserve(needed, _seconds(format, data, width * height, shrink))
+        return _decode_frame(frame, enough)
     except (ConvserveError, MemoryError):  # neither is damage
         raise
     except ImportError:
@@ -107,7 +129,7 @@ def from_pillow(image: Image.Image, enough: Size | None) -> Decoded:
         image.load()  # a PNG may keep its EXIF after the pixels
     except (OSError, RuntimeError) as error:
         raise _failure("the image", error, frames.from_pillow(image).held_bytes) from None
-    return _decode_frame(frames.from_pillow(image), enough, None)
+    return _decode_frame(frames.from_pillow(image), enough)
 
 
 def check_size(width: int, height: int, max_megapixels: float) -> None:
@@ -129,13 +151,9 @@ def _failure(subject: str, error: Exception, held_bytes: int) -> ImageError:
     return ImageError(f"{subject} is truncated or damaged: {cause}")
 
 
-def _decode_frame(frame: frames.Frame, enough: Size | None, reserve: Reserve | None) -> Decoded:
+def _decode_frame(frame: frames.Frame, enough: Size | None) -> Decoded:
     orientation = _orientation(frame.exif)
-    shrink = _shrink(frame.width, frame.height, enough, orientation)
-    if reserve:
-        strip_pixels = min(frame.width * frame.height, max(frames.STRIP_PIXELS, frame.width * shrink))
-        reserve(_memory_needed(frame.width, frame.height, shrink, frame.held_bytes + 16 * strip_pixels))
-    pixels, step = frame.decode(shrink)
+    pixels, step = frame.decode(_shrink(frame.width, frame.height, enough, orientation))
     return Decoded(pixels, frame.width, frame.height, step, orientation, frame.profile)
 
 
@@ -147,9 +165,16 @@ def _shrink(width: int, height: int, enough: Size | None, orientation: Orientati
     return 1 if room < 2 else 2 if room < 4 else 4 if room < 8 else 8
 
 
-def _memory_needed(width: int, height: int, shrink: int, held_bytes: int) -> int:
-    """An upper estimate in bytes: what the decoder holds, and four RGBA copies of its result."""
-    return held_bytes + 16 * width * height // shrink**2
+def _memory_needed(width: int, height: int, shrink: int, enough: Size | None, held_bytes: int) -> int:
+    """An upper estimate in bytes: what the decoder holds, four RGBA copies of its result, and the resizer's own."""
+    resizing = resize.memory_needed(max(width, height) // shrink, int(max(enough))) if enough else 0
+    row_pointers = 16 * height  # Pillow's, which outweigh the pixels of a narrow image
+    return held_bytes + 16 * width * height // shrink**2 + row_pointers + resizing
+
+
+def _seconds(kind: str, data: bytes, pixels: int, shrink: int) -> float:
+    each_pixel, each_byte = _NANOSECONDS[kind]
+    return (pixels * (each_pixel + _RESIZE_NANOSECONDS / shrink**2) + len(data) * each_byte) / 1e9
 
 
 def _orientation(exif: bytes | None) -> Orientation:

@@ -1,15 +1,18 @@
 """Resampling, with Pillow's kernels. cykooz.resizer is several times faster than Pillow, and does it where it can."""
 
 import importlib.util
+import math
 import threading
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from convserve.imaging.colour import MODES
-from convserve.imaging.decode import Pixels
 
 Box = tuple[float, float, float, float]  # left, top, width and height
+
+_LONGEST_SIDE = 16_384  # a resizer's weights and its image between the two passes grow with this
 
 # pyproject.toml asks for it only on the platforms that it has wheels for.
 HAS_CYKOOZ = importlib.util.find_spec("cykooz_resizer") is not None
@@ -30,12 +33,17 @@ if HAS_CYKOOZ:
     _thread = _PerThread()
 
 
-def resize(pixels: Pixels, box: Box, width: int, height: int, filter_name: str) -> Pixels:
+def resize(pixels: NDArray[np.uint8], box: Box, width: int, height: int, filter_name: str) -> NDArray[np.uint8]:
     """A box of [H, W, 1, 3 or 4] pixels, as [height, width, the same]. No channel is treated as alpha."""
+    left, top, box_width, box_height = box
+    if (factor := math.ceil(box_width / _LONGEST_SIDE)) > 1:
+        pixels, left, box_width = _average(pixels, 1, factor), left / factor, box_width / factor
+    if (factor := math.ceil(box_height / _LONGEST_SIDE)) > 1:
+        pixels, top, box_height = _average(pixels, 0, factor), top / factor, box_height / factor
     rows, columns, channels = pixels.shape
     # Rounding may leave the box a hair outside the image, which both libraries refuse.
-    left, top = max(0.0, box[0]), max(0.0, box[1])
-    box_width, box_height = min(box[2], columns - left), min(box[3], rows - top)
+    left, top = max(0.0, left), max(0.0, top)
+    box_width, box_height = min(box_width, columns - left), min(box_height, rows - top)
     if HAS_CYKOOZ and not _overruns_cykooz(left, box_width, width):
         source = cykooz.ImageData(columns, rows, _PIXEL_TYPES[channels], pixels.tobytes())
         target = cykooz.ImageData(width, height, _PIXEL_TYPES[channels])
@@ -48,6 +56,21 @@ def resize(pixels: Pixels, box: Box, width: int, height: int, filter_name: str) 
         corners = left, top, left + box_width, top + box_height
         resized = image.resize((width, height), Image.Resampling[filter_name.upper()], corners).tobytes()
     return np.frombuffer(resized, np.uint8, height * width * channels).reshape(height, width, channels)
+
+
+def memory_needed(source_side: int, target_side: int) -> int:
+    """The most bytes for weights, the image between the two passes and the result, given the longer sides."""
+    return (min(source_side, _LONGEST_SIDE) + 2 * target_side) * (4 * target_side + 64)
+
+
+def _average(pixels: NDArray[np.uint8], axis: int, factor: int) -> NDArray[np.uint8]:
+    """The mean of each `factor` rows (axis 0) or columns (1)."""
+    lines = pixels.swapaxes(0, axis)
+    groups = lines[: len(lines) // factor * factor].reshape(-1, factor, *lines.shape[1:])
+    sums = groups.sum(axis=1, dtype=np.uint32)
+    sums += factor // 2
+    sums //= factor
+    return np.asarray(sums, np.uint8).swapaxes(0, axis)
 
 
 def _overruns_cykooz(left: float, box_width: float, width: int) -> bool:

@@ -45,7 +45,7 @@ class Decoder:
         if tiny:
             return to_pixels(image, rule, self._max_megapixels)
         with Lease(self._budget, self._wait_s) as lease:
-            return to_pixels(image, rule, self._max_megapixels, lease.grow_to)
+            return to_pixels(image, rule, self._max_megapixels, lambda size, _: lease.grow_to(size))
 
 
 class Lanes:
