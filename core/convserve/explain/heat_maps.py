@@ -2,20 +2,24 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 import onnx
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
+from PIL import Image
 
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME, OUTPUT_NAME
 from convserve.model.subgraphs import downstream, extract
+from convserve.report.costs import RESHAPES
 from convserve.report.graph import Step
 from convserve.report.trace import Trace
 from convserve.runtime.classifier import Classifier
-from convserve.runtime.session import InferenceSession, Probabilities, open_session
+from convserve.runtime.outputs import Floats, Probabilities
+from convserve.runtime.session import InferenceSession, open_session
 
 HeatMap = NDArray[np.floating]
 
@@ -25,53 +29,99 @@ POSITIONS_AT_ONCE = 256
 # held for too long to be stuck.
 MOST_CELLS, FEWEST_CELLS = 8, 3
 OCCLUSION_WORK_S = 10
+_AFTER_ENDING = {*RESHAPES, "Identity", "Cast", "Concat"}
 
 
-def open_part(model: onnx.ModelProto, output: str, fed: dict[str, int] | None = None) -> InferenceSession:
-    return open_session(extract(model, [output], fed).SerializeToString())
+def open_part(model: onnx.ModelProto, *outputs: str) -> InferenceSession:
+    return open_session(extract(model, outputs).SerializeToString())
 
 
 class ClassActivation:
-    """Class-activation maps, for a network whose head sees only the mean of its last feature maps.
+    """Class-activation maps, for a network whose head sees only means of feature maps, from one depth or several.
 
-    The heat at a position is how fast the class's logit rises as that mean moves toward the position's features.
+    The heat at a position is how fast the class's logit rises as the mean moves toward the position's features.
     For a linear head this is the class-activation map of Zhou et al., and for any other it is Grad-CAM, each up to
-    a constant. It needs no gradients: the head, which is cheap, runs once for each position.
+    a constant. It needs no gradients: the head, which is cheap, runs once for each position. The maps of several
+    depths are all in logits, so they add up.
     """
 
-    def __init__(self, model: onnx.ModelProto, pool: Step, logits: str) -> None:
-        self._mean, self._mean_shape = pool.node.output[0], pool.outputs[0].dims[1:]
-        self._channels_last = _pooled_axes(pool) == {1, 2}
-        self._features = open_part(model, pool.node.input[0])
-        self._head = open_part(model, logits, fed={self._mean: pool.outputs[0].dtype})
+    def __init__(self, model: onnx.ModelProto, pools: list[Step], head: onnx.ModelProto) -> None:
+        self._pools = pools
+        self._features = open_part(model, *dict.fromkeys(pool.node.input[0] for pool in pools))
+        self._head = open_session(head.SerializeToString())
 
     @classmethod
     def of(cls, model: onnx.ModelProto, trace: Trace) -> Self | None:
         """None where the graph does not allow it."""
-        pools = [step for step in trace.steps if _pooled_axes(step) in ({2, 3}, {1, 2})]
-        last = trace.steps[-1]
-        if not pools or last.op != "Softmax" or last.node.output[0] != OUTPUT_NAME:
+        means = [step for step in trace.steps if _pooled_axes(step) in ({2, 3}, {1, 2})]
+        # A mean that another depends on, as in squeeze and excitation, is not the head's.
+        later = {step: downstream(model, step.node.output[0]) for step in means}
+        pools = [step for step in means if later[step].isdisjoint(other.node.input[0] for other in means)]
+        if not pools or any(
+            pool.outputs[0].dtype != onnx.TensorProto.FLOAT or pool.outputs[0].size >= pool.inputs[0].size
+            for pool in pools
+        ):
             return None
-        pool, logits = pools[-1], last.node.input[0]
-        head = downstream(model, pool.node.output[0])
-        bypassed = logits in downstream(model, INPUT_NAME, cut=pool.node.output[0])
-        rounded = any("Quantize" in node.op_type and head.intersection(node.input) for node in model.graph.node)
-        usable = pool.outputs[0].dtype == onnx.TensorProto.FLOAT and pool.outputs[0].size < pool.inputs[0].size
-        return cls(model, pool, logits) if usable and not bypassed and not rounded else None
+        head = extract(model, [OUTPUT_NAME], {pool.node.output[0]: onnx.TensorProto.FLOAT for pool in pools})
+        reached = set().union(*(later[pool] for pool in pools))
+        rounded = any("Quantize" in node.op_type and reached.intersection(node.input) for node in head.graph.node)
+        bypassed = OUTPUT_NAME in downstream(head, INPUT_NAME)
+        return cls(model, pools, head) if not rounded and not bypassed and _remove_ending(head) else None
 
     def __call__(self, pixels: Pixels, index: int) -> HeatMap:
-        features = self._features.run(None, {INPUT_NAME: pixels[None]})[0][0]
-        grid = features if self._channels_last else features.transpose(1, 2, 0)
-        positions = grid.reshape(-1, grid.shape[-1])
-        mean = positions.mean(axis=0)
-        nudged = (mean + STEP * (positions - mean)).reshape(-1, *self._mean_shape)
-        heat = np.empty(len(nudged))
-        for start in range(0, len(nudged), POSITIONS_AT_ONCE):
-            some = nudged[start : start + POSITIONS_AT_ONCE]
-            # The head may ask the image for the batch size, but never reads it, so these zeros take no memory.
-            unread = np.zeros((len(some), *pixels.shape), np.uint8)
-            heat[start : start + len(some)] = self._head.run(None, {INPUT_NAME: unread, self._mean: some})[0][:, index]
-        return heat.reshape(grid.shape[:2])
+        names = [output.name for output in self._features.get_outputs()]
+        features = dict(zip(names, self._features.run(None, {INPUT_NAME: pixels[None]}), strict=True))
+        grids = {}
+        for pool in self._pools:
+            maps = features[pool.node.input[0]][0]
+            grids[pool] = maps if _pooled_axes(pool) == {1, 2} else maps.transpose(1, 2, 0)
+        means = {pool: grid.mean(axis=(0, 1)) for pool, grid in grids.items()}
+        heats = []
+        for pool, grid in grids.items():
+            nudged = means[pool] + STEP * (grid.reshape(-1, grid.shape[-1]) - means[pool])
+            chunks = np.array_split(nudged, -(-len(nudged) // POSITIONS_AT_ONCE))
+            logits = [self._logits(means | {pool: some}, len(some), pixels)[:, index] for some in chunks]
+            heats.append(np.concatenate(logits).astype(np.float64).reshape(grid.shape[:2]))
+        finest = max(heats, key=np.size).shape
+        return np.asarray(sum(_resampled(heat, finest) for heat in heats))
+
+    def _logits(self, means: dict[Step, Floats], count: int, pixels: Pixels) -> Floats:
+        fed = {
+            pool.node.output[0]: np.broadcast_to(mean, (count, mean.shape[-1])).reshape(-1, *pool.outputs[0].dims[1:])
+            for pool, mean in means.items()
+        }
+        # The head may ask the image for the batch size, but never reads it, so these zeros take no memory.
+        logits: Floats = self._head.run(None, {INPUT_NAME: np.zeros((count, *pixels.shape), np.uint8), **fed})[0]
+        return logits
+
+
+def over_whole_image(heat: HeatMap, crop: Sequence[int], size: Sequence[int]) -> HeatMap:
+    """From a map over the middle `crop` of an image of `size`. What the network did not see is coldest."""
+    cells = np.rint(np.multiply(heat.shape, size) / crop).astype(int)
+    margins = np.rint(cells * (1 - np.divide(crop, size)) / 2).astype(int)
+    inner = _resampled(heat, tuple(np.maximum(cells - 2 * margins, 1).tolist()))
+    return np.pad(inner, [(margin, margin) for margin in margins], constant_values=heat.min())
+
+
+def _resampled(heat: HeatMap, shape: tuple[int, ...]) -> HeatMap:
+    if heat.shape == shape:
+        return heat
+    image = Image.fromarray((heat - heat.mean()).astype(np.float32))
+    return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR)) + heat.mean()
+
+
+def _remove_ending(head: onnx.ModelProto) -> bool:
+    """Make `head` give logits, which do not saturate. False if it does not end in a softmax or in sigmoids."""
+    makers = {name: node for node in head.graph.node for name in node.output}
+    waiting, found = [OUTPUT_NAME], False
+    while waiting:
+        node = makers.pop(waiting.pop(), None)
+        if node is not None and node.op_type in ("Softmax", "Sigmoid"):
+            node.op_type, found = "Identity", True
+            del node.attribute[:]
+        elif node is not None and node.op_type in _AFTER_ENDING:
+            waiting += node.input
+    return found
 
 
 def occlusion(classifier: Classifier, pixels: Pixels, index: int) -> HeatMap:
@@ -90,7 +140,7 @@ def occlusion(classifier: Classifier, pixels: Pixels, index: int) -> HeatMap:
         batch = np.array([pixels] * len(some))
         for image, patch in zip(batch, some, strict=True):
             image[patch] = paint
-        scores.append(_log_odds(classifier.run(batch), index))
+        scores.append(_log_odds(classifier.run(batch), index, classifier.card.multi_label))
     falls = -np.concatenate(scores).reshape(len(down), len(across))
     return np.asarray(sliding_window_view(falls, (2, 2)).mean(axis=(2, 3)))
 
@@ -101,8 +151,10 @@ def _patch_spans(length: int, cells: int) -> list[slice]:
     return [slice(max(0, line - 1) * length // cells, (line + 1) * length // cells) for line in range(cells + 1)]
 
 
-def _log_odds(probabilities: Probabilities, index: int) -> NDArray[np.float64]:
+def _log_odds(probabilities: Probabilities, index: int, multi_label: bool) -> NDArray[np.float64]:
     """A sure answer's probability rounds to 1, but those of the other classes still tell how sure it is."""
+    if multi_label:  # a label's rival is its own absence
+        probabilities, index = np.stack([probabilities[:, index], 1 - probabilities[:, index]], axis=1), 0
     floored = np.maximum(probabilities, np.finfo(np.float32).tiny, dtype=np.float64)
     others = np.delete(floored, index, axis=1).sum(axis=1) if floored.shape[1] > 1 else 1
     return np.asarray(np.log(floored[:, index] / others))

@@ -7,14 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve.errors import UnavailableViewError, UnknownLayerError
-from convserve.explain.heat_maps import ClassActivation, HeatMap, occlusion, open_part
+from convserve.explain.filters import as_images
+from convserve.explain.heat_maps import ClassActivation, HeatMap, occlusion, open_part, over_whole_image
 from convserve.imaging.decode import Pixels
-from convserve.model.card import INPUT_NAME
+from convserve.model.card import INPUT_NAME, OUTPUT_NAME
 from convserve.model.file import read_model
 from convserve.report import Layer
-from convserve.report.graph import image_input
-from convserve.report.layers import traced_report
-from convserve.report.trace import Trace
+from convserve.report.graph import Step
+from convserve.report.stage_graphs import StageGraph, stage_graphs
+from convserve.runtime.cascade import margins
 from convserve.runtime.classifier import Classifier
 from convserve.runtime.session import InferenceSession
 
@@ -22,68 +23,93 @@ Floats = NDArray[np.float32]
 
 
 class Inspector:
-    """For one thread at a time. Pixels are uint8 [H, W, C], as `to_pixels` gives them."""
+    """For one thread at a time. Pixels are uint8 [H, W, C], as `to_pixels` gives them.
+
+    `stage` names one network of a cascade, as the report does. By default it is the first that has what is asked for.
+    """
 
     def __init__(self, classifier: Classifier) -> None:
         self._classifier = classifier
-        self._model = read_model(classifier.path)
         self._card = classifier.card
-        self._last_part: tuple[str, InferenceSession] | None = None
+        self._stages, self._rule = stage_graphs(read_model(classifier.path), self._card)
+        self._activations: dict[StageGraph, ClassActivation | None] = {}
+        self._last_part: tuple[tuple[StageGraph, str], InferenceSession] | None = None
 
     def heat_map(self, pixels: Pixels, index: int) -> tuple[Literal["class_activation", "occlusion"], HeatMap]:
         """The method that was used, and the heat for class `index`, scaled to run from 0 to 1."""
-        activation = self._class_activation
-        heat = activation(pixels, index) if activation else occlusion(self._classifier, pixels, index)
-        return "class_activation" if activation else "occlusion", unit_range(heat)
+        stage = self._answering_stage(pixels)
+        if stage not in self._activations:
+            self._activations[stage] = ClassActivation.of(stage.model, stage.trace)
+        if not (activation := self._activations[stage]):
+            return "occlusion", unit_range(occlusion(self._classifier, pixels, index))
+        heat, front = activation(pixels, index), stage.trace.steps[0]
+        if self._rule and front.op == "Slice":
+            heat = over_whole_image(heat, front.outputs[0].dims[1:3], pixels.shape[:2])
+        return "class_activation", unit_range(heat)
 
-    def filters(self) -> tuple[str, Floats]:
+    def filters(self, stage: str | None = None) -> tuple[str, Floats]:
         """The name of the first 2-D convolution, and its filters as [filters, height, width, channels]."""
-        self._card.need_source_graph("showing filters")
-        for step in self._trace.steps:
-            if step.op == "Conv" and len(step.inputs[1].shape or ()) == 4:
+        for graph, layer in self._layers(stage):
+            if layer["op"] == "Conv" and len(layer.get("kernel", ())) == 2:
                 blank = np.zeros(self._card.resize.shape, np.uint8)
-                return step.name, self._value_of(step.node.input[1], blank).transpose(0, 2, 3, 1)
+                return layer["name"], as_images(self._value_of(graph, _step(graph, layer).node.input[1], blank), layer)
         raise UnavailableViewError("this model has no convolution, so it has no filters")
 
-    def feature_maps(self, pixels: Pixels, name: str) -> tuple[Layer, Floats]:
+    def feature_maps(self, pixels: Pixels, name: str, stage: str | None = None) -> tuple[Layer, Floats]:
         """A layer's entry in the report, and its output as [maps, rows, columns].
 
         An output that is no grid over the image, such as a vector or a list of tokens, is one map.
         """
-        self._card.need_source_graph("showing feature maps")
-        for step, layer in zip(self._trace.steps, self._layers, strict=True):
-            if step.name == name:
-                return layer, _as_maps(self._value_of(step.node.output[0], pixels), layer)
+        for graph, layer in self._layers(stage):
+            if layer["name"] == name:
+                step = _step(graph, layer)
+                if (layer["op"], step.op) == ("Conv", "MatMul"):  # a stem as a product, then its bias, then planes
+                    step = graph.trace.steps[graph.trace.steps.index(step) + 2]
+                return layer, _as_maps(self._value_of(graph, step.node.output[0], pixels), layer)
         raise UnknownLayerError(f"the model has no layer called {name[:100]!r}; its report lists them")
 
-    @cached_property
-    def _trace(self) -> Trace:
-        return Trace(self._model, image_input(self._model, None))
+    def _layers(self, stage: str | None) -> list[tuple[StageGraph, Layer]]:
+        if not (graphs := [graph for graph in self._stages if stage in (None, graph.name)]):
+            raise UnknownLayerError(f"the model has no stage called {str(stage)[:100]!r}; its report lists them")
+        return [(graph, layer) for graph in graphs for layer in graph.layers]
+
+    def _answering_stage(self, pixels: Pixels) -> StageGraph:
+        """The first stage has a say in every answer, unless the second overrules it."""
+        if not self._rule or self._rule.averages:
+            return self._stages[0]
+        guess = self._first_stage.run(None, {INPUT_NAME: pixels[None]})[0]
+        return self._stages[int(margins(guess, self._rule.multi_label)[0] < self._rule.threshold)]
 
     @cached_property
-    def _layers(self) -> list[Layer]:
-        return traced_report(self._trace, self._card)["layers"]
+    def _first_stage(self) -> InferenceSession:
+        return open_part(self._stages[0].model, OUTPUT_NAME)
 
-    @cached_property
-    def _class_activation(self) -> ClassActivation | None:
-        # A cascade has two heads, and either may answer.
-        return None if self._card.is_cascade else ClassActivation.of(self._model, self._trace)
-
-    def _value_of(self, tensor: str, pixels: Pixels) -> Floats:
-        graph = self._model.graph
+    def _value_of(self, stage: StageGraph, tensor: str, pixels: Pixels) -> Floats:
+        graph = stage.model.graph
         if all(tensor not in node.output for node in graph.node) and all(tensor != w.name for w in graph.initializer):
             raise UnavailableViewError(
                 f"the tensor {tensor!r} is inside a branch of the graph, where it cannot be read"
             )
-        if self._last_part is None or self._last_part[0] != tensor:
-            self._last_part = tensor, open_part(self._model, tensor)
+        if self._last_part is None or self._last_part[0] != (stage, tensor):
+            self._last_part = (stage, tensor), open_part(stage.model, tensor)
         value = self._last_part[1].run(None, {INPUT_NAME: pixels[None]})[0]
         return np.nan_to_num(np.asarray(value, np.float32), posinf=0, neginf=0)  # attention masks hold infinities
 
 
+def _step(stage: StageGraph, layer: Layer) -> Step:
+    if step := stage.steps.get(layer["name"]):
+        return step
+    later = stage.layers[stage.layers.index(layer) :]
+    kept = next((each["name"] for each in later if each["name"] in stage.steps), None)
+    advice = f"the next that can be shown is {kept!r}" if kept else f"use the source, {stage.name!r}"
+    raise UnavailableViewError(f"layer {layer['name']!r} has no output of its own in the rewritten graph; {advice}")
+
+
 def _as_maps(output: Floats, layer: Layer) -> Floats:
     if (axes := layer.get("spatial_axes")) and (shape := layer["output_shape"]):
-        grids = np.moveaxis(output.reshape(shape), axes, (-2, -1))
+        # A rewrite may have dropped channels.
+        image = output[0] if output.ndim == len(shape) + 1 and len(output) == 1 else output.reshape(shape)
+        grids = np.moveaxis(image, axes, (-2, -1))
         if grids.shape[-2:] != (1, 1):
             return grids.reshape(-1, *grids.shape[-2:])
     rows = np.atleast_1d(output.squeeze())

@@ -120,9 +120,10 @@ def _summary(report: LayerReport) -> Iterator[str]:
             f"Time          {profile['time_ms']:.3f} ms on one core (median of {profile['runs']} runs), "
             f"{profile['other_ms']:.3f} ms of it outside the layers"
         )
-        shares = {
+        named = zip(_short_names(report["layers"]), report["layers"], strict=True)
+        shares = {  # where two stages have a layer of one name, the slower counts
             layer["name"]: f"{name} {(layer['time_ms'] or 0) / (profile['time_ms'] or 1):.0%}"
-            for name, layer in zip(_short_names(report["layers"]), report["layers"], strict=True)
+            for name, layer in sorted(named, key=lambda pair: pair[1]["time_ms"] or 0)
         }
         yield f"Slowest       {', '.join(shares[name] for name in profile['slowest'])}"
     yield from report["notes"]

@@ -7,23 +7,30 @@ from collections.abc import Iterator, Sequence
 
 from convserve.model.card import ModelCard
 from convserve.model.file import ModelSource, read_card, read_model
+from convserve.model.paths import model_file
 from convserve.report import costs
 from convserve.report.graph import MAX_CHANNELS, Buffer, Shape, Step, image_input
+from convserve.report.outline import read_outline
 from convserve.report.receptive_field import receptive_fields
 from convserve.report.schema import Layer, LayerReport
-from convserve.report.staged import staged_report
+from convserve.report.staged import at_another_size, staged_report
 from convserve.report.trace import Trace
 from convserve.report.windows import CONVOLUTIONS, windows
 
 
 def report_of(path: ModelSource, input_shape: str | Sequence[int] | None) -> LayerReport:
-    model = read_model(path)
+    model = read_model(path if isinstance(path, bytes) else model_file(path))
     card = read_card(model)
-    if card and card.stages:
-        if input_shape is not None:
-            card.need_source_graph("another input size")
+    if not (card and card.stages):
+        return traced_report(Trace(model, image_input(model, input_shape)), card)
+    if input_shape is None:
         return staged_report(card.stages)
-    return traced_report(Trace(model, image_input(model, input_shape)), card)
+    first = card.stages[0]
+    if first.graph is None:
+        card.need_source_graph("another input size")
+    source = read_outline(first.graph or "")
+    report = traced_report(Trace(source, image_input(source, input_shape)), None)
+    return at_another_size(report, card.stages)
 
 
 def traced_report(trace: Trace, card: ModelCard | None) -> LayerReport:
@@ -36,6 +43,8 @@ def traced_report(trace: Trace, card: ModelCard | None) -> LayerReport:
     notes = [f"Unknown operators: {', '.join(strange)}."] if strange else []
     if unknown:
         notes.append(f"{len(unknown)} of {len(layers)} layers could not be counted, so the totals are lower bounds.")
+    if side_macs := sum(costs.macs(step) or 0 for step in trace.side_steps):
+        notes.append(f"The outputs beside the probabilities take {side_macs:,} more MACs, which are not listed.")
     macs = sum(layer["macs"] or 0 for layer in layers)
     return {
         "input_shape": list(trace.image.shape[1:]),

@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -15,9 +16,12 @@ from onnx_ir import DataType
 
 from convserve.errors import ModelError, one_line
 from convserve.model.file import read_card, read_model
+from convserve.model.paths import model_file
 from convserve.report.graph import image_input
 from convserve.report.layers import traced_report
 from convserve.report.schema import Layer, LayerReport
+from convserve.report.stage_graphs import stage_graphs
+from convserve.report.staged import staged_report
 from convserve.report.trace import Trace
 from convserve.runtime.session import InferenceSession, open_session
 
@@ -31,15 +35,33 @@ _DECORATIONS = re.compile(r"^InsertedPrecisionFreeCast_|(_bn|_mul)?_nchwc$")
 
 def profiled_report(path: Path, input_shape: str | Sequence[int] | None = None) -> LayerReport:
     """The layer report, with each layer's time on one core. A layer that was fused into another has none."""
+    path = model_file(path)
     model = read_model(path)
-    if card := read_card(model):
-        card.need_source_graph("a profile")
-    trace = Trace(model, image_input(model, input_shape))
-    report = traced_report(trace, card)
-    layers = {layer["name"]: layer for layer in report["layers"]}
+    card = read_card(model)
+    if not (card and card.stages):
+        trace = Trace(model, image_input(model, input_shape))
+        report = traced_report(trace, card)
+        return _with_times(report, [_timed(model, trace, path.parent)])
+    if input_shape is not None or not card.optimization:  # without one, a loop hides the layers
+        card.need_source_graph("a profile" if input_shape is None else "a profile at another input size")
+    graphs, _ = stage_graphs(model, card)
+    report = _with_times(staged_report(card.stages), [_timed(each.model, each.trace, path.parent) for each in graphs])
+    report["notes"].append("The times are those of the rewritten graph, for one run of each network in it.")
+    return report
+
+
+class _Timing(NamedTuple):
+    runs: int
+    total_ms: float
+    layer_ms: dict[str, float]
+
+
+def _timed(model: onnx.ModelProto, trace: Trace, folder: Path) -> _Timing:
+    """One network's times. This edits `model`."""
+    layers = {layer["name"]: layer for layer in traced_report(trace, None)["layers"]}
     for number, node in enumerate(model.graph.node):
         node.name = f"<{number}>"  # fused kernels are named after a node, or after a node's output
-    runs, kernels = _measure(model, trace, path.parent)
+    runs, kernels = _measure(model, trace, folder)
 
     times: dict[str, float] = defaultdict(float)
     for (kernel, op), ms in kernels.items():
@@ -49,15 +71,25 @@ def profiled_report(path: Path, input_shape: str | Sequence[int] | None = None) 
             # onnxruntime also runs a lone BatchNormalization or Mul as a convolution.
             product = re.search("Conv|Gemm|MatMul", op) and not kernel.endswith(("_bn_nchwc", "_mul_nchwc"))
             times[(_product_before(layer, layers) if product else layer)["name"]] += ms
-    for name, layer in layers.items():
-        spent = times.get(name)
+    return _Timing(runs, sum(kernels.values()), times)
+
+
+def _with_times(report: LayerReport, timings: list[_Timing]) -> LayerReport:
+    """`timings` has an entry for each stage."""
+    stages = [stage["name"] for stage in report.get("stages", ())]
+    for layer in report["layers"]:
+        times = timings[stages.index(layer["stage"]) if stages else 0].layer_ms
+        # `optimize` splits attention's one product into three.
+        spent = times.get(layer["name"]) or sum(times.get(f"{layer['name']}.{role}", 0) for role in "qkv") or None
         layer["time_ms"] = spent
         layer["gflops_per_s"] = layer["flops"] / spent / 1e6 if spent and layer["flops"] else None
+    timed = sorted(((layer["time_ms"] or 0, layer["name"]) for layer in report["layers"]), reverse=True)
+    total = sum(timing.total_ms for timing in timings)
     report["profile"] = {
-        "runs": runs,
-        "time_ms": sum(kernels.values()),
-        "other_ms": max(0.0, sum(kernels.values()) - sum(times.values())),
-        "slowest": sorted(times, key=lambda name: -times[name])[:SLOWEST],
+        "runs": min(timing.runs for timing in timings),
+        "time_ms": total,
+        "other_ms": max(0.0, total - sum(ms for ms, _ in timed)),
+        "slowest": [name for ms, name in timed[:SLOWEST] if ms],
     }
     return report
 

@@ -46,3 +46,14 @@ def staged_report(stored: list[Stage]) -> LayerReport:
         "expected_macs": expected_macs,
         "expected_flops": 2 * expected_macs,
     }
+
+
+def at_another_size(report: LayerReport, stored: list[Stage]) -> LayerReport:
+    """`report`, which is of the first stage's outline, with what only the card knows."""
+    first = staged_report(stored[:1])
+    modules = {layer["name"]: layer["module"] for layer in first["layers"]}
+    for layer in report["layers"]:
+        layer["module"] = modules.get(layer["name"])
+    report["totals"]["source_parameters"] = first["totals"]["source_parameters"]
+    alone = ["This is the cascade's first stage alone."] if len(stored) > 1 else []
+    return {**report, "notes": [first["notes"][0], *alone, *report["notes"]]}

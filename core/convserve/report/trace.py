@@ -13,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx_ir import DataType
 
 from convserve.errors import ModelError, one_line
+from convserve.model.card import METADATA_KEY
 from convserve.model.subgraphs import subgraph_reads
 from convserve.report.costs import ARITHMETIC
 from convserve.report.graph import Buffer, Input, Shape, Step, Tensor, sizes
@@ -26,7 +27,11 @@ _NOT_WEIGHTS = (TensorProto.INT64, TensorProto.BOOL, TensorProto.STRING)
 
 
 class Trace:
-    """`steps` are the operators that depend on the pixels, in order; `tensors` has every tensor by name."""
+    """`steps` are the operators that depend on the pixels, in order; `tensors` has every tensor by name.
+
+    What a model file computes only for its further outputs, such as the distance, is no part of the network. Those
+    operators are the `side_steps`.
+    """
 
     def __init__(self, model: onnx.ModelProto, image: Input) -> None:
         self._model = model
@@ -38,8 +43,21 @@ class Trace:
         self.tensors = {image.name: _owning(image.name, Tensor(image.shape, image.dtype, varies=True))}
         self._walk(model.graph)
         self.outputs = [self._tensor(value.name) for value in model.graph.output]
+        self.side_steps: list[Step] = []
+        if len(self.outputs) > 1 and any(entry.key == METADATA_KEY for entry in model.metadata_props):
+            self._set_aside_further_outputs()
         if image.resized:
             self._check_batch()
+
+    def _set_aside_further_outputs(self) -> None:
+        del self.outputs[1:]
+        needed = set(self.outputs[0].buffers)
+        for step in reversed(self.steps):
+            if needed.isdisjoint(tensor.buffers[0] for tensor in step.outputs):
+                self.side_steps.append(step)
+            else:
+                needed.update(tensor.buffers[0] for tensor in step.activations)
+        self.steps = [step for step in self.steps if step not in self.side_steps]
 
     def _walk(self, graph: onnx.GraphProto) -> None:
         self.tensors |= {stored.name: _constant(stored.name, stored) for stored in graph.initializer}

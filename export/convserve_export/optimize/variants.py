@@ -10,6 +10,7 @@ from convserve.imaging.decode import Pixels
 from convserve.model.card import Stage
 from convserve.model.file import ModelSource
 from convserve.report import layer_report
+from convserve.report.outline import outline_of
 from convserve.runtime.agreement import divergences
 from convserve.runtime.devices import Device
 from convserve.runtime.engines import CLEARLY_FASTER
@@ -65,7 +66,8 @@ class Network:
 
 def stage_of(name: str, source: ModelSource, share: float = 1.0) -> Stage:
     """The card's entry for the model file `source`."""
-    return Stage.model_validate({"name": name, "share": share, "report": layer_report(source)})
+    report, graph = layer_report(source), outline_of(source)
+    return Stage.model_validate({"name": name, "share": share, "report": report, "graph": graph})
 
 
 def variants_of(network: Network, tolerance: float | None, exact_only: bool = False) -> list[Variant]:

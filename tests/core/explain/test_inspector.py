@@ -15,9 +15,8 @@ from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ModelCard, ResizeRule
 from convserve.model.file import save_model
 from convserve_export.from_torch.source import Normalise
-from convserve_export.optimize import pipeline
 from convserve_service.api.web_page import SAMPLES
-from kit import colour_model, encode
+from kit import colour_model
 
 
 def picture(seed=0):
@@ -47,17 +46,16 @@ FLOATS = Apply(lambda image: image.float() / 255)
 PLANES = Apply(lambda image: image.permute(0, 3, 1, 2).float() / 255)
 
 
-def traced(path, *modules, channels=3):
+def traced(path, *modules, channels=3, multi_label=False):
     """A model file of `modules` in a row, from the TorchScript exporter, whose graphs differ from ours."""
-    network = nn.Sequential(*modules, nn.Softmax(dim=1)).eval()
+    network = nn.Sequential(*modules, nn.Identity() if multi_label else nn.Softmax(dim=1)).eval()
     example = torch.zeros(2, 24, 32, channels, dtype=torch.uint8)
     names = {"input_names": ["image"], "output_names": ["probabilities"], "dynamic_axes": {"image": [0]}}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(network, (example,), path, dynamo=False, **names)
     labels = list(map(str, range(network(example).shape[1])))
-    save_model(
-        onnx.load(path), ModelCard(labels=labels, resize=ResizeRule(height=24, width=32, channels=channels)), path
-    )
+    card = ModelCard(labels=labels, resize=ResizeRule(height=24, width=32, channels=channels), multi_label=multi_label)
+    save_model(onnx.load(path), card, path)
     return Classifier(path)
 
 
@@ -108,6 +106,45 @@ def test_a_curved_head_gives_grad_cam(tmp_path, kind):
     (gradient,) = torch.autograd.grad(head(features)[0, 2], features)
     assert method == "class_activation"
     np.testing.assert_allclose(heat, scaled((gradient * features)[0].sum(-1 if last else 0)), atol=0.01)
+
+
+def test_a_head_that_reads_several_depths_gets_the_sum_of_their_maps(tmp_path):
+    early, late, head = nn.Conv2d(3, 4, 4, stride=4), nn.Conv2d(4, 6, 2, stride=2), nn.Linear(10, 3)
+
+    def depths(x, early, late):
+        first = early(x)
+        return first, late(first * first.mean((2, 3), keepdim=True).sigmoid())  # squeeze and excitation
+
+    means = Apply(lambda *arguments: torch.cat([each.mean((2, 3)) for each in depths(*arguments)], 1), early, late)
+    method, heat = Inspector(traced(tmp_path / "m.onnx", PLANES, means, head)).heat_map(picture(), 1)
+    maps = zip(head.weight[1].split([4, 6]), depths(PLANES(torch.tensor(picture()[None])), early, late), strict=True)
+    fine, coarse = (torch.einsum("c,nchw->nhw", weights, features)[None] for weights, features in maps)
+    assert method == "class_activation"
+    expected = fine + nn.functional.interpolate(coarse, (6, 8), mode="bilinear")
+    np.testing.assert_allclose(heat, scaled(expected[0, 0]), atol=2e-3)
+
+
+@pytest.mark.parametrize("joined", [False, True])
+def test_a_sure_label_behind_a_sigmoid_has_its_map(tmp_path, joined):
+    body, head = nn.Sequential(PLANES, nn.Conv2d(3, 4, 4, stride=4)), nn.Linear(4, 2)
+    head.bias.data += 30  # the probability is 1 in float32
+    ending = Apply(lambda x: torch.cat([x[:, :1].sigmoid(), x[:, 1:].sigmoid()], 1) if joined else x.sigmoid())
+    classifier = traced(tmp_path / "m.onnx", body, Apply(lambda x: x.mean((2, 3))), head, ending, multi_label=True)
+    method, heat = Inspector(classifier).heat_map(picture(), 1)
+    expected = torch.einsum("c,chw", head.weight[1], body(torch.tensor(picture()[None]))[0])
+    assert method == "class_activation"
+    np.testing.assert_allclose(heat, scaled(expected), atol=5e-3)
+
+
+def test_occlusion_of_one_label_takes_no_notice_of_the_others(tmp_path):
+    colours = nn.Conv2d(3, 2, 4, stride=4, bias=False)
+    colours.weight.data = torch.tensor([[1, -0.5, -0.5], [-0.5, 1, -0.5]]).view(2, 3, 1, 1).repeat(1, 1, 4, 4) / 4
+    parts = PLANES, colours, nn.MaxPool2d((6, 8)), nn.Flatten(), nn.Sigmoid()
+    pixels = planted(0, 0)
+    pixels[20:, 28:] = 0, 255, 0
+    heat = Inspector(traced(tmp_path / "m.onnx", *parts, multi_label=True)).heat_map(pixels, 0)[1]
+    assert heat[0, 0] == 1
+    assert heat[7, 7] == pytest.approx(heat[4, 4], abs=1e-3)
 
 
 def red_spotter(path, gain):
@@ -198,24 +235,3 @@ def test_what_is_not_there_is_named(inspector, tmp_path):
         inspector.feature_maps(picture(), "stm")
     with pytest.raises(UnavailableViewError, match="no convolution"):
         Inspector(Classifier(colour_model(tmp_path / "m.onnx"))).filters()
-
-
-@pytest.mark.parametrize(("variant", "method"), [("int8", "class_activation"), ("cascade", "occlusion")])
-def test_optimised_models_have_heat_maps_and_name_their_source(
-    exported, inspector, tmp_path, monkeypatch, variant, method
-):
-    (tmp_path / "data").mkdir()
-    for seed in range(40):
-        (tmp_path / "data" / f"{seed}.png").write_bytes(encode(picture(seed)))
-    monkeypatch.setattr(pipeline, "choose", lambda trials, *_: (next(t for t in trials if t.name == variant), "asked"))
-    out, cascade = tmp_path / "fast.onnx", 16 if variant == "cascade" else "none"
-    pipeline.optimize(exported[1], tmp_path / "data", out, keep=0.9, agree=0.9, force=True, cascade=cascade)
-
-    optimised = Inspector(Classifier(out))
-    used, heat = optimised.heat_map(picture(), 1)
-    assert (used, heat.min(), heat.max()) == (method, 0, 1)
-    if variant == "int8":
-        np.testing.assert_allclose(heat, inspector.heat_map(picture(), 1)[1], atol=0.05)
-    for view in (optimised.filters, lambda: optimised.feature_maps(picture(), "stem")):
-        with pytest.raises(UnavailableViewError, match=r"use the source, 'net\.onnx'$"):
-            view()
