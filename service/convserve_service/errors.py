@@ -39,6 +39,7 @@ STATUSES = {
     "body_too_large": 413,
     "image_too_large": 413,
     "too_many_images": 413,
+    "answer_too_large": 413,
     "unsupported_image": 415,
     "headers_too_large": 431,
     "client_gone": CLIENT_GONE,

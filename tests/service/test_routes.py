@@ -11,6 +11,8 @@ from fastapi import FastAPI, Response
 
 from convserve import Classifier, Prediction
 from convserve.model.card import Accuracy
+from convserve.runtime.answer import Answer
+from convserve.runtime.outputs import Want
 from convserve_service import create_app
 from convserve_service.telemetry.model_metrics import ModelMetrics
 from convserve_service.telemetry.shared_counters import SharedCounters
@@ -82,7 +84,8 @@ def test_every_documented_answer_fits_the_openapi_document(server):
                     checked.add((template, reply.status))
             assert "422" not in operation["responses"], "the service never answers so"
     unanswered = set(document["paths"]) - {template for template, status in checked if status == 200}
-    assert unanswered == {"/models/{name}/filters"}, "the colour model has none"
+    embed = {template for template in document["paths"] if "/embed" in template}
+    assert unanswered == {"/models/{name}/filters", *embed}, "the colour model has neither"
 
 
 def test_metrics_count_each_request_once_whichever_process_took_it(server):
@@ -211,9 +214,9 @@ def test_the_reference_confidence_is_the_cards(server, tmp_path):
 
 
 def test_a_thousand_classes_share_a_hundred_series():
-    card = SimpleNamespace(labels=[f"c{index}" for index in range(1000)], accuracy=None)
+    card = SimpleNamespace(labels=[f"c{index}" for index in range(1000)], accuracy=None, thresholds=None)
     metrics = ModelMetrics(SharedCounters(), SimpleNamespace(card=card, device="cpu", engine="", precision=""))
     for index in (20, 29, 999):
-        metrics.count_answer(Prediction(index, "", 0.5))
+        metrics.count_answer(Answer([Prediction(index, "", 0.5)]), Want.ANSWER)
     assert len(metrics.answers()) == 100
     assert {name: count for name, count in metrics.answers().items() if count} == {"c20 ... c29": 2, "c990 ... c999": 1}

@@ -6,10 +6,10 @@ from typing import TypeVar
 
 from starlette.types import Receive, Scope
 
-from convserve.errors import ConvserveError
 from convserve.imaging.decode import Pixels
-from convserve.runtime.classifier import Prediction
-from convserve_service.api.uploads import SMALL_BODY, check_length, extract_images, read_body
+from convserve.runtime.outputs import Want
+from convserve_service.api.images import extract_image
+from convserve_service.api.uploads import SMALL_BODY, check_length, read_body
 from convserve_service.errors import RequestError
 from convserve_service.models.served_model import ServedModel
 from convserve_service.scheduling.lane import Input, Outcome
@@ -19,38 +19,13 @@ from convserve_service.service import Service
 T = TypeVar("T")
 
 
-async def classify_upload(
-    service: Service, model: ServedModel, scope: Scope, receive: Receive, top_k: int
-) -> list[Prediction]:
-    """The likeliest classes of the request's one image."""
-    headers = dict(scope["headers"])
-    with make_room(service, model, int(headers.get(b"content-length", 0))) as lease:
-        image = _only(extract_images(await read_body(receive, service.settings, lease), headers, service.settings))
-        (outcome,) = await classify(service, model, [image], top_k, receive)
-    if isinstance(outcome, ConvserveError):
-        raise outcome
-    return outcome.ranking[:top_k]
-
-
-async def classify_uploads(
-    service: Service, model: ServedModel, scope: Scope, receive: Receive, top_k: int
-) -> list[Outcome]:
-    """The outcome of each of the request's images."""
-    headers = dict(scope["headers"])
-    with make_room(service, model, int(headers.get(b"content-length", 0))) as lease:
-        entries = extract_images(await read_body(receive, service.settings, lease), headers, service.settings)
-        images = [entry for entry in entries if isinstance(entry, bytes)]
-        outcomes = iter(await classify(service, model, images, top_k, receive) if images else ())
-    return [next(outcomes) if isinstance(entry, bytes) else entry for entry in entries]
-
-
 async def explain_upload(
     service: Service, model: ServedModel, scope: Scope, receive: Receive, view: Callable[[Pixels], T]
 ) -> T:
     """What `view` makes of the pixels of the request's one image."""
     headers = dict(scope["headers"])
     with make_room(service, model, int(headers.get(b"content-length", 0))) as lease:
-        image = _only(extract_images(await read_body(receive, service.settings, lease), headers, service.settings))
+        image = extract_image(await read_body(receive, service.settings, lease), headers, service.settings)
         service.batcher.check_room(model)  # a model that turns predictions away has no time for views
         left = asyncio.ensure_future(receive())  # after the body, the only message is a disconnect
         try:
@@ -69,10 +44,15 @@ def make_room(service: Service, model: ServedModel, length: int) -> Lease:
 
 
 async def classify(
-    service: Service, model: ServedModel, images: Sequence[Input], top_k: int, receive: Receive | None = None
+    service: Service,
+    model: ServedModel,
+    images: Sequence[Input],
+    top_k: int,
+    receive: Receive | None = None,
+    want: Want = Want.ANSWER,
 ) -> list[Outcome]:
     """Each image's outcome. The work is dropped if this is cancelled, or if `receive` says that the client left."""
-    job = service.batcher.submit(model, images, top_k)
+    job = service.batcher.submit(model, images, top_k, want)
     left = None
     if receive and not job.tiny:  # for tiny work, watching would cost more than it could save
         left = asyncio.ensure_future(receive())
@@ -85,11 +65,3 @@ async def classify(
     finally:
         if left:
             left.cancel()
-
-
-def _only(entries: list[bytes | RequestError]) -> bytes:
-    if len(entries) > 1:
-        raise RequestError("bad_request", f"the request has {len(entries)} images; only /predict/batch takes many")
-    if isinstance(entries[0], RequestError):
-        raise entries[0]
-    return entries[0]

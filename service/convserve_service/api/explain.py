@@ -8,7 +8,8 @@ from fastapi import Depends, FastAPI, Query, Request
 from convserve.report import LayerReport
 from convserve_service.api import explanations
 from convserve_service.api.admission import explain_upload
-from convserve_service.api.schemas import DEFAULT_TOP_K, errors, upload_body
+from convserve_service.api.options import DEFAULT_TOP_K, checking_query
+from convserve_service.api.schemas import MIN_CONFIDENCE, errors, upload_body
 from convserve_service.errors import RequestError
 from convserve_service.models.served_model import ServedModel
 from convserve_service.service import Service
@@ -20,7 +21,7 @@ Version = Annotated[str | None, Query(description="Default: the highest.")]
 
 
 def add_explain_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
-    options = {"tags": ["inside"], **options}
+    options = {"tags": ["inside"], **checking_query(options)}
     with_upload = {
         "responses": errors(400, 404, 408, 409, 413, 415, 500, 503),
         "openapi_extra": {"requestBody": upload_body(many=False)},
@@ -48,11 +49,14 @@ def add_explain_routes(app: FastAPI, service: Service, options: dict[str, Any]) 
         request: Request,
         index: Annotated[int | None, Query(ge=0, description="The class to explain. Default: the top one.")] = None,
         top_k: Annotated[int, Query(ge=1)] = DEFAULT_TOP_K,
+        min_confidence: Annotated[float | None, Query(ge=0, le=1, description=MIN_CONFIDENCE)] = None,
     ) -> Any:
         """Classify one image, and show which parts of it speak for a class."""
         if index is not None and index >= (classes := len(model.classifier.card.labels)):
             raise RequestError("bad_request", f"index is {index}; this model's classes are 0 to {classes - 1}")
-        view = functools.partial(explanations.explanation, model, index=index, top_k=top_k)
+        view = functools.partial(
+            explanations.explanation, model, index=index, top_k=top_k, min_confidence=min_confidence
+        )
         return await explain_upload(service, model, request.scope, request.receive, view)
 
     @app.post("/models/{name}/features", response_model=explanations.FeatureMaps, **with_upload)
@@ -67,7 +71,7 @@ def add_explain_routes(app: FastAPI, service: Service, options: dict[str, Any]) 
         view = functools.partial(explanations.feature_maps, model, name=layer, first=first, count=count)
         return await explain_upload(service, model, request.scope, request.receive, view)
 
-    @app.get("/models/{name}/filters", responses=errors(404, 409, 500, 503), **options)
+    @app.get("/models/{name}/filters", responses=errors(400, 404, 409, 500, 503), **options)
     async def filters(model: Annotated[ServedModel, Depends(named)]) -> explanations.Filters:
         """The filters of the first convolution, as images."""
         service.batcher.check_room(model)

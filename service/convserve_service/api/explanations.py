@@ -11,15 +11,13 @@ from pydantic import BaseModel, Field
 from convserve.imaging.decode import Pixels
 from convserve.report import Layer
 from convserve.runtime.classifier import Prediction
+from convserve_service.api.schemas import Answer
 from convserve_service.models.served_model import ServedModel
 
 MAX_FILTERS = 256
 
 
-class Explanation(BaseModel):
-    model: str
-    version: str
-    predictions: list[Prediction]
+class Explanation(Answer):
     explained: Prediction = Field(description="The class that the heat map is for.")
     method: Literal["class_activation", "occlusion"]
     heat_map: list[list[float]] = Field(description="Rows of cells over `pixels`, from 0 (least) to 1 (most).")
@@ -45,10 +43,12 @@ class FeatureMaps(BaseModel):
     maps: list[Tile]
 
 
-def explanation(model: ServedModel, pixels: Pixels, index: int | None, top_k: int) -> Explanation:
+def explanation(
+    model: ServedModel, pixels: Pixels, index: int | None, top_k: int, min_confidence: float | None
+) -> Explanation:
     """For class `index`, or else the top class."""
     classifier = model.classifier
-    (ranking,) = classifier.rank(classifier.run(pixels[None]), len(classifier.card.labels))
+    (ranking,) = classifier.answer(classifier.infer(pixels[None]), len(classifier.card.labels), min_confidence)
     explained = next(prediction for prediction in ranking if index in (None, prediction.index))
     with model.inspecting() as inspector:
         method, heat = inspector.heat_map(pixels, explained.index)
@@ -56,6 +56,8 @@ def explanation(model: ServedModel, pixels: Pixels, index: int | None, top_k: in
         model=model.name,
         version=model.version,
         predictions=ranking[:top_k],
+        decision=ranking.decision,
+        labels=ranking.labels,
         explained=explained,
         method=method,
         heat_map=heat.round(4).tolist(),

@@ -1,6 +1,8 @@
 """Answers, and the one shape that errors have."""
 
-from collections.abc import Awaitable
+import asyncio
+import itertools
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
 
 import orjson
 from starlette.responses import Response
@@ -9,18 +11,59 @@ from starlette.types import Send
 from convserve.errors import ConvserveError
 from convserve_service.errors import HEADERS, describe, status_of
 
+Headers = Sequence[tuple[bytes, bytes]]
 
-async def send_body(send: Send, body: bytes, headers: list[tuple[bytes, bytes]]) -> None:
+JSON = ((b"content-type", b"application/json"),)
+CHUNK_BYTES = 1 << 19
+_SOCKET_BYTES = 1 << 16  # what a connection may buffer before a `send` waits for the client
+
+
+async def send_body(send: Send, body: bytes, headers: Headers) -> None:
     """A 200, without the cost of building a Response."""
-    headers.append((b"content-length", b"%d" % len(body)))
+    headers = [*headers, (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
+    if len(body) > _SOCKET_BYTES:
+        await _send_rest(send, (body[start : start + CHUNK_BYTES] for start in range(0, len(body), CHUNK_BYTES)))
+    else:
+        await send({"type": "http.response.body", "body": body})
 
 
-def send_json(send: Send, content: object) -> Awaitable[None]:
-    return send_body(send, orjson.dumps(content), [(b"content-type", b"application/json")])
+async def send_pieces(send: Send, pieces: Iterable[bytes], headers: Headers) -> None:
+    """A 200 whose body is made only as fast as the client reads it, once it outgrows one chunk."""
+    chunks = _chunks(pieces)
+    if len(first := next(chunks)) < CHUNK_BYTES:
+        return await send_body(send, first, headers)
+    await send({"type": "http.response.start", "status": 200, "headers": [*headers]})
+    await _send_rest(send, itertools.chain([first], chunks))
+
+
+def send_json(send: Send, content: object, headers: Headers = JSON) -> Awaitable[None]:
+    return send_body(send, to_json(content), headers)
+
+
+def to_json(content: object) -> bytes:
+    return orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def error_response(error: ConvserveError) -> Response:
     status = status_of(error)
     return Response(orjson.dumps(describe(error)), status, HEADERS.get(status), "application/json")
+
+
+async def _send_rest(send: Send, chunks: Iterable[bytes]) -> None:
+    """Each `send` waits until the one before has been read. So the last is empty, and the caller's lease lasts."""
+    for chunk in chunks:
+        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        await asyncio.sleep(0)  # a quick reader never makes `send` wait, and the other requests need their turn
+    await send({"type": "http.response.body", "body": b""})
+
+
+def _chunks(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Only the last is shorter than CHUNK_BYTES."""
+    chunk = bytearray()
+    for piece in pieces:
+        chunk += piece
+        if len(chunk) >= CHUNK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+    yield bytes(chunk)

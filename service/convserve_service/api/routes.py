@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from convserve_service.api.options import checking_query
 from convserve_service.api.schemas import ModelDescription, ModelList, Status, errors
 from convserve_service.api.web_page import SAMPLES, page_response
 from convserve_service.errors import RequestError
@@ -16,16 +17,16 @@ from convserve_service.service import Service
 
 
 def add_model_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:
-    options = {"tags": ["models"], **options}
+    options = {"tags": ["models"], **checking_query(options)}
 
-    @app.get("/models", **options)
+    @app.get("/models", responses=errors(400), **options)
     async def list_models() -> ModelList:
         """Every model's card."""
         store = service.store
         highest = [_describe(store, models[0]) for models in store.versions.values()]
         return ModelList(default=store.catalog.default_name, models=highest)
 
-    @app.get("/models/{name}", responses=errors(404), **options)
+    @app.get("/models/{name}", responses=errors(400, 404), **options)
     async def model_card(name: str, version: str | None = None) -> ModelDescription:
         """Labels, preprocessing, provenance and measured accuracy."""
         return _describe(service.store, service.store.get(name, version))
@@ -77,4 +78,5 @@ def _describe(store: ModelStore, model: ServedModel) -> ModelDescription:
     classifier = model.classifier
     served = {"name": model.name, "version": model.version, "versions": store.versions_of(model)}
     runtime = {"device": classifier.device, "engine": classifier.engine, "precision": classifier.precision}
-    return ModelDescription.model_validate(dict(classifier.card) | served | runtime)
+    gives = {"embedding_size": classifier.embedding_size}
+    return ModelDescription.model_validate(dict(classifier.card) | served | runtime | gives)

@@ -5,12 +5,13 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 from pydantic.json_schema import SkipJsonSchema
 
+from convserve.decisions.rule import Decision
 from convserve.model.card import ModelCard
 from convserve.runtime.classifier import Prediction
 from convserve.runtime.devices import Device, Engine
 from convserve_service.errors import STATUSES
 
-DEFAULT_TOP_K = 5
+MIN_CONFIDENCE = "The least confidence to `accept`, in place of the model's own cut. It moves nothing else."
 
 
 class Error(BaseModel):
@@ -20,6 +21,21 @@ class Error(BaseModel):
 
 class Ranking(BaseModel):
     predictions: list[Prediction] = Field(description="Best first.")
+    decision: Decision | SkipJsonSchema[None] = Field(
+        default=None,
+        exclude_if=lambda value: value is None,
+        description="`accept`: sure enough to act on. `review`: less sure. `unknown`: unlike the training images. "
+        "Absent if the model has no thresholds and the request no `min_confidence`.",
+    )
+    labels: list[str] | SkipJsonSchema[None] = Field(
+        default=None,
+        exclude_if=lambda value: value is None,
+        description="All that pass their thresholds, likeliest first. Only from a multi-label model.",
+    )
+
+
+class Embedding(BaseModel):
+    embedding: list[float] = Field(description="Of length 1, so the dot product of two is their cosine similarity.")
 
 
 class FromModel(BaseModel):
@@ -35,6 +51,14 @@ class BatchAnswer(FromModel):
     results: list[Ranking | Error] = Field(description="One for each image, in the order sent.")
 
 
+class EmbeddingAnswer(Embedding, FromModel):
+    pass
+
+
+class EmbeddingBatchAnswer(FromModel):
+    results: list[Embedding | Error] = Field(description="One for each image, in the order sent.")
+
+
 class ModelDescription(ModelCard):
     name: str
     version: str
@@ -42,6 +66,7 @@ class ModelDescription(ModelCard):
     device: Device
     engine: Engine
     precision: str = Field(description="Of the model's arithmetic on this engine, such as fp32, bf16 or int8.")
+    embedding_size: int | None = Field(description="How many numbers /embed gives; null if the model has no embedding.")
     # Whoever had these fingerprints could test whether an image was trained on.
     trained_on: SkipJsonSchema[Any] = Field(default=None, exclude=True)
 
@@ -65,7 +90,7 @@ def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
 
 def upload_body(many: bool) -> dict[str, Any]:
     """The `requestBody` of a route that takes images."""
-    file = {"type": "string", "format": "binary"}
+    file, text = {"type": "string", "format": "binary"}, {"type": "string", "contentEncoding": "base64"}
     key = "images" if many else "image"
 
     def holding(image: dict[str, str]) -> dict[str, Any]:
@@ -74,7 +99,9 @@ def upload_body(many: bool) -> dict[str, Any]:
 
     content = {
         "multipart/form-data": holding(file),
-        "application/json": holding({"type": "string", "contentEncoding": "base64"}),
+        "application/json": holding(text),
+        "application/x-www-form-urlencoded": holding(text),
         "application/octet-stream": {"schema": file},
+        "text/plain": {"schema": text},
     }
     return {"required": True, "content": content}

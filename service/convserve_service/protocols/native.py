@@ -1,41 +1,70 @@
-"""convserve's own prediction routes."""
+"""convserve's own routes for predictions and embeddings."""
 
-import functools
-import re
-from urllib.parse import parse_qs
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
 from convserve.errors import ConvserveError
-from convserve_service.api.admission import classify_upload, classify_uploads
-from convserve_service.api.responses import send_json
-from convserve_service.api.schemas import DEFAULT_TOP_K
-from convserve_service.errors import RequestError, describe
+from convserve.runtime.answer import Answer
+from convserve.runtime.outputs import Want
+from convserve_service.api.answers import admit, answer_upload, answer_uploads, describe_answer
+from convserve_service.api.options import parse_query
+from convserve_service.api.responses import JSON, send_json, send_pieces, to_json
+from convserve_service.errors import describe
+from convserve_service.models.served_model import ServedModel
+from convserve_service.scheduling.lane import Outcome
 from convserve_service.service import Service
+
+PREDICT_OPTIONS = ("top_k", "min_confidence", "version")
+EMBED_OPTIONS = ("version",)
 
 
 async def predict(service: Service, scope: Scope, receive: Receive, send: Send, name: str | None = None) -> None:
-    top_k, version = _options(scope["query_string"])
-    model = service.store.get(name, version)
-    ranking = await classify_upload(service, model, scope, receive, top_k)
-    await send_json(send, {"model": model.name, "version": model.version, "predictions": ranking})
+    options = parse_query(scope["query_string"], PREDICT_OPTIONS)
+    model = service.store.get(name, options.version)
+    headers, lease = admit(service, model, scope)
+    with lease:
+        answer = await answer_upload(service, model, headers, receive, lease, options.top_k)
+        await send_json(send, describe_answer(model, answer, options, {"model": model.name, "version": model.version}))
 
 
 async def predict_batch(service: Service, scope: Scope, receive: Receive, send: Send, name: str | None = None) -> None:
-    top_k, version = _options(scope["query_string"])
-    model = service.store.get(name, version)
-    outcomes = await classify_uploads(service, model, scope, receive, top_k)
-    results = [
-        describe(item) if isinstance(item, ConvserveError) else {"predictions": item.ranking[:top_k]}
-        for item in outcomes
-    ]
-    await send_json(send, {"model": model.name, "version": model.version, "results": results})
+    options = parse_query(scope["query_string"], PREDICT_OPTIONS)
+    model = service.store.get(name, options.version)
+    headers, lease = admit(service, model, scope)
+    with lease:
+        outcomes = await answer_uploads(service, model, headers, receive, lease, options.top_k, Want.ANSWER)
+        results = _results(model, outcomes, lambda answer: describe_answer(model, answer, options, {}))
+        await send_pieces(send, results, JSON)
 
 
-@functools.lru_cache(maxsize=16)
-def _options(query: bytes) -> tuple[int, str | None]:
-    given = {name: values[-1] for name, values in parse_qs(query.decode("latin-1"), keep_blank_values=True).items()}
-    top_k = given.get("top_k", str(DEFAULT_TOP_K))
-    if not re.fullmatch(r"0*[1-9][0-9]{0,99}", top_k[:200]):
-        raise RequestError("bad_request", f"top_k is {top_k[:20]!r}; it must be a whole number, 1 or more")
-    return int(top_k), given.get("version")
+async def embed(service: Service, scope: Scope, receive: Receive, send: Send, name: str | None = None) -> None:
+    model = _embedding_model(service, scope, name)
+    headers, lease = admit(service, model, scope)
+    with lease:
+        answer = await answer_upload(service, model, headers, receive, lease, 1, Want.EMBEDDING)
+        await send_json(send, {"model": model.name, "version": model.version, "embedding": answer.embedding})
+
+
+async def embed_batch(service: Service, scope: Scope, receive: Receive, send: Send, name: str | None = None) -> None:
+    model = _embedding_model(service, scope, name)
+    headers, lease = admit(service, model, scope)
+    with lease:
+        outcomes = await answer_uploads(service, model, headers, receive, lease, 1, Want.EMBEDDING)
+        await send_pieces(send, _results(model, outcomes, lambda answer: {"embedding": answer.embedding}), JSON)
+
+
+def _embedding_model(service: Service, scope: Scope, name: str | None) -> ServedModel:
+    model = service.store.get(name, parse_query(scope["query_string"], EMBED_OPTIONS).version)
+    model.classifier.need_embedding()
+    return model
+
+
+def _results(model: ServedModel, outcomes: list[Outcome], result: Callable[[Answer], Any]) -> Iterator[bytes]:
+    """A batch's JSON, an image at a time."""
+    yield b'{"model":%b,"version":%b,"results":[' % (to_json(model.name), to_json(model.version))
+    for position, outcome in enumerate(outcomes):
+        entry = describe(outcome) if isinstance(outcome, ConvserveError) else result(outcome)
+        yield (b"," if position else b"") + to_json(entry)
+    yield b"]}"

@@ -31,16 +31,32 @@ class Route(NamedTuple):
 
 _ONE, _MANY = Route(native.predict, openapi.plain(many=False)), Route(native.predict_batch, openapi.plain(many=True))
 _V2 = Route(rest.infer, openapi.V2)
-_TORCHSERVE = Route(torchserve.predictions, openapi.TORCHSERVE, torchserve.error_response, ("POST", "PUT"))  # curl -T
+_EMBED = Route(native.embed, openapi.embed(many=False))
+_EMBED_MANY = Route(native.embed_batch, openapi.embed(many=True))
+_TORCHSERVE = Route(
+    torchserve.predictions,
+    openapi.torchserve("predictions", torchserve.OPTIONS),
+    torchserve.error_response,
+    ("POST", "PUT"),  # curl -T
+)
+_INVOCATIONS = _TORCHSERVE._replace(
+    answer=torchserve.invocations, description=openapi.torchserve("invocations", torchserve.INVOCATION_OPTIONS)
+)
 ROUTES = {
     "/predict": _ONE,
     "/predict/batch": _MANY,
     "/models/{name}/predict": _ONE,
     "/models/{name}/predict/batch": _MANY,
+    "/embed": _EMBED,
+    "/embed/batch": _EMBED_MANY,
+    "/models/{name}/embed": _EMBED,
+    "/models/{name}/embed/batch": _EMBED_MANY,
     "/v2/models/{name}/infer": _V2,
     "/v2/models/{name}/versions/{version}/infer": _V2,
     "/predictions/{name}": _TORCHSERVE,
     "/predictions/{name}/{version}": _TORCHSERVE,
+    "/invocations": _INVOCATIONS,
+    "/models/{name}/invoke": _TORCHSERVE,
 }
 _PATTERNS = {template: compile_path(template)[0] for template in ROUTES}
 

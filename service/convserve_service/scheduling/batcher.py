@@ -11,12 +11,14 @@ from weakref import WeakKeyDictionary
 
 from convserve.errors import ConvserveError, ImageError
 from convserve.imaging import jpeg
+from convserve.runtime.answer import Answer
 from convserve.runtime.batch import BatchResult
 from convserve.runtime.classifier import BATCH_WORK_S
 from convserve.runtime.memory import release_freed_memory
+from convserve.runtime.outputs import EVERYTHING, Want
 from convserve_service.models.served_model import ServedModel
 from convserve_service.scheduling.clock import Clock
-from convserve_service.scheduling.lane import Classified, Decoder, Input, Lanes, Outcome
+from convserve_service.scheduling.lane import Decoder, Input, Lanes, Outcome
 from convserve_service.scheduling.queue import Job, Queue
 from convserve_service.scheduling.watchdog import Watchdog
 from convserve_service.settings import Settings
@@ -70,7 +72,7 @@ class Batcher:
         if queue := self._waiting.get(model):
             queue.check_room()
 
-    def submit(self, model: ServedModel, images: Sequence[Input], top_k: int) -> Job:
+    def submit(self, model: ServedModel, images: Sequence[Input], top_k: int, want: Want = Want.ANSWER) -> Job:
         """Queue images. Raises OverloadedError if they would wait too long."""
         light = not model.classifier.gpus and model.classifier.seconds_per_image < ON_LOOP_WORK_S / 2
         tiny = light and self._lane_count == 1 and len(images) == 1
@@ -79,7 +81,7 @@ class Batcher:
             tiny = (
                 jpeg.is_tiny(image) if isinstance(image, bytes) else image.shape == model.classifier.card.resize.shape
             )
-        job = Job(images, top_k, tiny, self._clock.now(), self._tracing and self._tracing.current())
+        job = Job(images, top_k, tiny, self._clock.now(), self._tracing and self._tracing.current(), want)
         (self._waiting.get(model) or self._wake(model)).add(job)
         if not self._dispatch_due:
             self._dispatch_soon()
@@ -136,7 +138,14 @@ class Batcher:
 
     def _process(self, model: ServedModel, batch: Batch) -> tuple[list[Outcome], BatchResult]:
         images = [job.images[position] for job, position in batch]
-        return self._lanes.process(model.classifier, images, max([job.top_k for job, _ in batch]), batch[0][0].tiny)
+        first = batch[0][0]
+        top_k, want = first.top_k, first.want
+        for job, _ in batch:
+            if job.top_k > top_k:
+                top_k = job.top_k
+            if job.want is not want:  # any two that differ add up to this, and a Flag's `|` is slow
+                want = EVERYTHING
+        return self._lanes.process(model.classifier, images, top_k, want, first.tiny)
 
     def _start_on_lane(self, model: ServedModel, batch: Batch) -> None:
         def give_up(error: ConvserveError) -> None:
@@ -165,8 +174,8 @@ class Batcher:
         metrics, gpus = model.metrics, model.classifier.gpus
         for (job, position), outcome in zip(batch, outcomes, strict=True):
             metrics.queue.observe(started - job.arrived)
-            if isinstance(outcome, Classified):
-                metrics.count_answer(outcome.ranking[0])
+            if isinstance(outcome, Answer):
+                metrics.count_answer(outcome, job.want)
             elif isinstance(outcome, ImageError):
                 metrics.count_rejection(outcome)
             job.settle(position, outcome)

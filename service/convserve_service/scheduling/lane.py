@@ -4,17 +4,15 @@ import functools
 import logging
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
-
-import numpy as np
 
 from convserve.errors import ConvserveError, ModelError
 from convserve.imaging.decode import Pixels
 from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ResizeRule
+from convserve.runtime.answer import Answer
 from convserve.runtime.batch import BatchResult, process_batch
-from convserve.runtime.classifier import Classifier, Prediction
-from convserve.runtime.session import Probabilities
+from convserve.runtime.classifier import Classifier
+from convserve.runtime.outputs import Outputs, Want
 from convserve_service.errors import InternalError, OverloadedError
 from convserve_service.scheduling.memory_budget import Lease, MemoryBudget
 from convserve_service.settings import Settings
@@ -22,13 +20,8 @@ from convserve_service.settings import Settings
 logger = logging.getLogger("convserve")
 
 
-class Classified(NamedTuple):
-    probabilities: Probabilities  # float32 [classes], in the labels' order
-    ranking: list[Prediction]  # best first, and at least as long as the request asked
-
-
 Input = bytes | Pixels  # an encoded image; or pixels, which the model gets as they are if they have its size
-Outcome = Classified | ConvserveError
+Outcome = Answer | ConvserveError  # an answer is at least as long as its request asked
 
 
 class Decoder:
@@ -56,28 +49,25 @@ class Lanes:
         self._all_cores = threading.Lock()
 
     def process(
-        self, classifier: Classifier, images: list[Input], top_k: int, tiny: bool
+        self, classifier: Classifier, images: list[Input], top_k: int, want: Want, tiny: bool
     ) -> tuple[list[Outcome], BatchResult]:
         """Each image's outcome, and what the stages took. It raises nothing, as no fault may cost us an answer."""
         try:
             decode = functools.partial(self._decoder.decode, classifier.card.resize, tiny)
-            result = process_batch(images, decode, functools.partial(self._run, classifier))
-            rows = [row for row in result.outcomes if not isinstance(row, Exception)]
-            rankings = iter(classifier.rank(np.array(rows), top_k) if rows else ())
-            return [
-                as_answer(row) if isinstance(row, Exception) else Classified(row, next(rankings))
-                for row in result.outcomes
-            ], result
+            result = process_batch(
+                images, decode, lambda pixels: classifier.answer(self._infer(classifier, pixels, want), top_k)
+            )
+            return [as_answer(each) if isinstance(each, Exception) else each for each in result.outcomes], result
         except BaseException as error:  # the resizer's panics are not Exceptions
             return [as_answer(error)] * len(images), BatchResult([], [], 0, 0)
 
-    def _run(self, classifier: Classifier, pixels: Pixels) -> Probabilities:
+    def _infer(self, classifier: Classifier, pixels: Pixels, want: Want) -> Outputs:
         if not classifier.gpus:
             # A lone run takes every core. A newcomer waits for it, as sharing the cores would slow both by more.
             with self._all_cores:
                 if self._is_alone():
-                    return classifier.run(pixels, alone=True)
-        return classifier.run(pixels)
+                    return classifier.infer(pixels, want, alone=True)
+        return classifier.infer(pixels, want)
 
 
 def as_answer(error: BaseException) -> ConvserveError:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from convserve.errors import ConvserveError
+from convserve.runtime.outputs import Want
 from convserve_service.errors import OverloadedError
 from convserve_service.scheduling.clock import Clock
 from convserve_service.scheduling.lane import Input, Outcome
@@ -19,10 +20,18 @@ SMOOTHING = 0.2  # the newest batch's weight in the running cost of an image
 class Job:
     """One request's images. `answer` gives an outcome for each, in order."""
 
-    __slots__ = ("_left", "_outcomes", "answer", "arrived", "images", "taken", "tiny", "top_k", "trace")
+    __slots__ = ("_left", "_outcomes", "answer", "arrived", "images", "taken", "tiny", "top_k", "trace", "want")
 
-    def __init__(self, images: Sequence[Input], top_k: int, tiny: bool, arrived: float, trace: Any = None) -> None:
-        self.images, self.top_k, self.arrived = images, top_k, arrived
+    def __init__(
+        self,
+        images: Sequence[Input],
+        top_k: int,
+        tiny: bool,
+        arrived: float,
+        trace: Any = None,
+        want: Want = Want.ANSWER,
+    ) -> None:
+        self.images, self.top_k, self.want, self.arrived = images, top_k, want, arrived
         self.tiny = tiny  # so little work that handing it to a thread would cost more than doing it
         self.trace = trace  # the request's OpenTelemetry context
         self.answer: asyncio.Future[list[Outcome]] = asyncio.get_running_loop().create_future()

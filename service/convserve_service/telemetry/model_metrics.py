@@ -4,8 +4,11 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from convserve.decisions.rule import DECISIONS
 from convserve.errors import ImageError
-from convserve.runtime.classifier import Classifier, Prediction
+from convserve.runtime.answer import Answer
+from convserve.runtime.classifier import Classifier
+from convserve.runtime.outputs import Want
 from convserve_service.telemetry.histogram import SECONDS, Histogram
 from convserve_service.telemetry.shared_counters import SharedCounters
 
@@ -26,16 +29,36 @@ class ModelMetrics:
         series = _class_series(classifier.card.labels)
         self._series_slots = {name: counters.new_counters(1) for name in dict.fromkeys(series)}
         self._class_slots = [self._series_slots[name] for name in series]
+        cuts = classifier.card.thresholds
+        tells_unknown = cuts is not None and cuts.unknown is not None and classifier.has_distance
+        self.reference_unknown_share = (cuts.unknown_share or 0.0) if cuts and tells_unknown else None
+        possible = [decision for decision in DECISIONS if cuts and (tells_unknown or decision != "unknown")]
+        self._decision_slots = {decision: counters.new_counters(1) for decision in possible}
+        self._embedding_slot = counters.new_counters(1)
 
-    def count_answer(self, best: Prediction) -> None:
+    def count_answer(self, answer: Answer, want: Want) -> None:
+        """Its decision is by the model's own cuts, so that no client can move what drift is judged by."""
+        best, slots = answer[0], self._counters.own
+        if want is not Want.ANSWER:
+            slots[self._embedding_slot] += 1
+            if want is Want.EMBEDDING:
+                return
         self.confidence.observe(best.probability)
-        self._counters.own[self._class_slots[best.index]] += 1
+        slots[self._class_slots[best.index]] += 1
+        if answer.decision:
+            slots[self._decision_slots[answer.decision]] += 1
 
     def count_rejection(self, error: ImageError) -> None:
         self._counters.own[self._reason_slots[error.code]] += 1
 
     def answers(self) -> dict[str, float]:
         return {name: self._counters.total(slot) for name, slot in self._series_slots.items()}
+
+    def decisions(self) -> dict[str, float]:
+        return {decision: self._counters.total(slot) for decision, slot in self._decision_slots.items()}
+
+    def embeddings(self) -> float:
+        return self._counters.total(self._embedding_slot)
 
     def rejections(self) -> dict[str, float]:
         return {reason: self._counters.total(slot) for reason, slot in self._reason_slots.items()}
@@ -54,6 +77,11 @@ def model_families(models: Mapping[tuple[str, str], ModelMetrics]) -> Iterator[M
         "convserve_reference_confidence", "Its mean on held-out data, from the model's card.", labels=who
     )
     answers = CounterMetricFamily("convserve_predictions", "Images by top class.", labels=(*who, "class"))
+    decisions = CounterMetricFamily("convserve_decisions", "Images by decision.", labels=(*who, "decision"))
+    unknown = GaugeMetricFamily(
+        "convserve_reference_unknown_share", "Share of held-out images that are unknown, from the card.", labels=who
+    )
+    embeddings = CounterMetricFamily("convserve_embeddings", "Embeddings given.", labels=who)
     rejected = CounterMetricFamily("convserve_rejected_images", "Images that were unreadable.", labels=(*who, "reason"))
     for model, metrics in models.items():
         info.add_metric((*model, *metrics.runtime), 1)
@@ -63,10 +91,14 @@ def model_families(models: Mapping[tuple[str, str], ModelMetrics]) -> Iterator[M
         metrics.confidence.add_to(confidence, *model)
         if metrics.reference_confidence:
             reference.add_metric(model, metrics.reference_confidence)
-        for family, counts in ((answers, metrics.answers()), (rejected, metrics.rejections())):
+        if metrics.reference_unknown_share is not None:
+            unknown.add_metric(model, metrics.reference_unknown_share)
+        embeddings.add_metric(model, metrics.embeddings())
+        counted = ((answers, metrics.answers()), (decisions, metrics.decisions()), (rejected, metrics.rejections()))
+        for family, counts in counted:
             for label, count in counts.items():
                 family.add_metric((*model, label), count)
-    yield from (info, stages, batches, confidence, reference, answers, rejected)
+    yield from (info, stages, batches, confidence, reference, answers, decisions, unknown, embeddings, rejected)
 
 
 def load_families(failed: Iterable[tuple[str, str]], failures: int) -> Iterator[Metric]:

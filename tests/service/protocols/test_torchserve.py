@@ -1,3 +1,4 @@
+import base64
 import subprocess
 
 import pytest
@@ -7,8 +8,8 @@ from kit import COLOURS, colour_model, colour_probabilities, multipart, plain, s
 
 def test_the_answer_maps_labels_to_probabilities_best_first(server):
     expected = dict(zip(COLOURS, colour_probabilities((10, 200, 90)), strict=True))
-    picture = plain((10, 200, 90))
-    for request in ((picture, None), multipart(picture, field="data")):
+    image = plain((10, 200, 90))
+    for request in ((image, None), multipart(image, field="data")):
         answer = server.post("/predictions/colours", *request).json
         assert list(answer) == ["green", "blue", "red"]
         assert answer == pytest.approx(expected, 1e-4)
@@ -19,6 +20,13 @@ def test_the_curl_line_of_torchserves_docs(server, tmp_path):
     (tmp_path / "kitten.jpg").write_bytes(plain("blue", (900, 900), "BMP"))
     line = ["curl", "-s", f"{server.url}/predictions/colours", "-T", tmp_path / "kitten.jpg"]
     assert subprocess.check_output(line, text=True).startswith('{"blue":0.9')
+
+
+def test_invocations(server):
+    body = base64.b64encode(plain("red"))
+    paths = ("/invocations", "/invocations?model_name=farben", "/models/farben/invoke")
+    assert [next(iter(server.post(path, body).json)) for path in paths] == ["red", "rot", "rot"]
+    assert server.post("/invocations?model_name=missing", body).json["type"] == "ModelNotFoundException"
 
 
 def test_errors_have_its_shape(server):

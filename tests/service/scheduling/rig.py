@@ -64,15 +64,15 @@ class Rig:
         """A real model that claims to need `cost_s` an image. With `takes_time`, its runs move the clock by that."""
         classifier = Classifier(path, "cpu", engine="onnxruntime")
         classifier.seconds_per_image = cost_s
-        real_run = classifier.run
+        real_run = classifier.infer
 
-        def run(pixels, alone=False):
+        def run(pixels, want, alone=False):
             self.runs.append((name, len(pixels), alone, threading.current_thread() is threading.main_thread()))
             assert self.open.wait(30)
             self.clock._now += takes_time * cost_s * len(pixels)
-            return real_run(pixels)
+            return real_run(pixels, want)
 
-        classifier.run = run
+        classifier.infer = run
         return ServedModel(name, "1", classifier, ModelMetrics(self._counters, classifier))
 
     async def until_runs(self, count):

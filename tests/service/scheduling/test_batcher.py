@@ -3,8 +3,9 @@ import weakref
 
 import pytest
 
+from convserve.runtime.outputs import Want
 from convserve_service.errors import InternalError, OverloadedError
-from kit import colour_probabilities, plain
+from kit import colour_model, colour_probabilities, plain
 from service.scheduling.rig import Rig, on_a_loop
 
 RED = plain("red")
@@ -20,9 +21,22 @@ async def test_requests_that_come_together_share_a_batch_and_get_their_own_answe
     model, sent = rig.model(colours), ["green", "red", "blue"]
     jobs = [rig.batcher.submit(model, [plain(colour)], top_k) for top_k, colour in enumerate(sent, 1)]
     for colour, (outcome,) in zip(sent, await answers(jobs), strict=True):
-        assert (outcome.ranking[0].label, len(outcome.ranking)) == (colour, 3)
+        assert (outcome[0].label, len(outcome)) == (colour, 3)
         assert outcome.probabilities == pytest.approx(colour_probabilities(colour), 1e-4)
     assert [size for _, size, *_ in rig.runs] == [3]
+
+
+@on_a_loop
+async def test_embeddings_share_a_batch_with_predictions_and_are_made_only_when_asked_for(tmp_path):
+    rig = Rig()
+    model = rig.model(colour_model(tmp_path / "m.onnx", features=True))
+    jobs = [rig.batcher.submit(model, [RED], 1), rig.batcher.submit(model, [plain((0, 30, 40))], 1, Want.EMBEDDING)]
+    (predicted,), (embedded,) = await answers(jobs)
+    assert (predicted[0].label, predicted.distance) == ("red", pytest.approx(0.018, abs=0.001))
+    assert embedded.embedding == pytest.approx([0, 0.6, 0.8])
+    (alone,) = await rig.batcher.submit(model, [RED], 1).answer
+    assert (alone.embedding, [size for _, size, *_ in rig.runs]) == (None, [2, 1])
+    assert (model.metrics.embeddings(), sum(model.metrics.answers().values())) == (1, 2)
 
 
 @pytest.mark.parametrize(("cost_s", "max_batch", "size"), [(0.003, 32, 32), (0.003, 5, 5), (0.03, 32, 5), (9, 32, 2)])
@@ -107,6 +121,6 @@ async def test_a_panic_costs_neither_an_answer_nor_the_lane(colours):
 
     rig = Rig()
     broken = rig.model(colours)
-    broken.classifier.run = panic
+    broken.classifier.infer = panic
     (failed,), (answered,) = await answers([rig.batcher.submit(m, [RED], 1) for m in (broken, rig.model(colours))])
-    assert (type(failed), answered.ranking[0].label) == (InternalError, "red")
+    assert (type(failed), answered[0].label) == (InternalError, "red")

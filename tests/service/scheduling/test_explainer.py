@@ -21,7 +21,7 @@ async def test_a_view_takes_no_lane_and_keeps_its_turn_while_it_is_stuck(colours
     rig, finish = Rig(queue_timeout_s=0.01), threading.Event()
     view = await started_view(rig, finish)
     (outcome,) = await rig.batcher.submit(rig.model(colours), [plain("blue")], 1).answer
-    assert outcome.ranking[0].label == "blue"
+    assert outcome[0].label == "blue"
     rig.clock.advance(61)
     with pytest.raises(InternalError, match="--run-timeout-s"):
         await view

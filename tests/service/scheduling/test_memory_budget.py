@@ -34,4 +34,4 @@ async def test_an_image_that_finds_no_room_is_refused_alone(colours):
     rig = Rig(decode_budget_mb=1, queue_timeout_s=0.01)
     rig.budget.take(900_000)
     large, small = await rig.batcher.submit(rig.model(colours), [plain("red", (500, 500)), plain("blue")], 1).answer
-    assert (type(large), small.ranking[0].label, rig.budget.used) == (OverloadedError, "blue", 900_000)
+    assert (type(large), small[0].label, rig.budget.used) == (OverloadedError, "blue", 900_000)

@@ -3,40 +3,52 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from convserve.model.card import OUTPUT_NAME
 from convserve_service.api.admission import make_room
 from convserve_service.errors import RequestError
 from convserve_service.protocols.v2 import messages
+from convserve_service.protocols.v2.outputs import RequestedOutput
+from convserve_service.scheduling.memory_budget import Lease
 from convserve_service.service import Service
 from convserve_service.telemetry.metrics import Kind
 
 
 class Call(NamedTuple):
-    answer: Callable[[Service, Any], Awaitable[messages.Message]]
+    answer: Callable[..., Awaitable[messages.Message]]  # takes the service, the request and, for a prediction, a lease
     kind: Kind = "other"
 
 
-async def _infer(service: Service, request: Any) -> messages.Message:
+async def _infer(service: Service, request: Any, lease: Lease) -> messages.Message:
+    """The caller holds `lease` until the reply has been sent."""
     model = service.store.get(request.model_name, request.model_version)
-    asked = request.outputs[0].parameters.get("classification") if request.outputs else None
-    classes = 0 if asked is None else asked.int64_param or asked.uint64_param
-    messages.check_request(len(request.inputs), [output.name for output in request.outputs], classes)
-    (given,) = request.inputs
+    given = messages.only_input(request.inputs)
     typed = given.contents.bytes_contents or given.contents.uint_contents
     data = next(iter(request.raw_input_contents), typed)
+    tensor = messages.InputTensor(given.name, given.datatype, list(given.shape), data)
+    outputs = [
+        RequestedOutput(output.name, classes=_values(output.parameters).get("classification", 0))
+        for output in messages.few(request.outputs, "outputs")
+    ]
+    asked = messages.InferRequest(
+        tensor, outputs, min_confidence=messages.min_confidence_in(_values(request.parameters)), id=request.id
+    )
     size = len(data) if isinstance(data, bytes) else given.ByteSize()
-    with make_room(service, model, size) as lease:
-        lease.grow_to(size)
-        output = await messages.infer(
-            service, model, messages.InputTensor(given.name, given.datatype, list(given.shape), data), classes
-        )
+    del request, given, typed  # one copy less, while the job waits
+    make_room(service, model, size)  # for its refusals
+    lease.grow_to(size)
+    tensors = await messages.infer(service, model, asked, lease)
     return {
         "model_name": model.name,
         "model_version": model.version,
-        "id": request.id,
-        "outputs": [{"name": OUTPUT_NAME, "datatype": output.datatype, "shape": output.shape}],
-        "raw_output_contents": [output.binary()],  # tritonclient reads no other form
+        "id": asked.id,
+        "outputs": [{"name": each.name, "datatype": each.datatype, "shape": each.shape} for each in tensors],
+        "raw_output_contents": [each.data for each in tensors],  # tritonclient reads no other form
     }
+
+
+def _values(parameters: Any) -> dict[str, Any]:
+    """Each parameter's value, whichever of its types the client chose."""
+    given = messages.few(parameters, "parameters").items()
+    return {name: value for name, parameter in given for _, value in parameter.ListFields()}
 
 
 async def _server_live(service: Service, _: Any) -> messages.Message:

@@ -18,6 +18,7 @@ from convserve_service.errors import RequestError, status_of
 from convserve_service.protocols.v2 import messages
 from convserve_service.protocols.v2.grpc_calls import CALLS
 from convserve_service.protocols.v2.grpc_schema import REQUESTS, RESPONSES, SERVICE
+from convserve_service.scheduling.memory_budget import Lease
 from convserve_service.service import Service
 from convserve_service.settings import SettingsError
 from convserve_service.telemetry.access_log import Observation
@@ -78,11 +79,14 @@ class GrpcServer:
     async def _unary(self, name: str, _: object, context: Context) -> bytes:
         call = CALLS[name]
         try:
-            with self._observe(name, context) as observed:
+            with self._observe(name, context) as observed, Lease(self._service.uploads) as lease:
                 if call.kind != "probe":
                     self._check_key(context)
                 request = _parse(name, await self._read(context, take_turns=call.kind == "prediction"))
-                answer: bytes = RESPONSES[name](**await call.answer(self._service, request)).SerializeToString()
+                leases = [lease] if call.kind == "prediction" else []
+                answer: bytes = RESPONSES[name](
+                    **await call.answer(self._service, request, *leases)
+                ).SerializeToString()
                 observed.status = 200
                 return answer
         except ConvserveError as error:
@@ -98,9 +102,11 @@ class GrpcServer:
         async for data in stream:
             request = None
             try:
-                with self._observe(STREAM, context) as observed:
+                with self._observe(STREAM, context) as observed, Lease(self._service.uploads) as lease:
                     request = _parse(STREAM, data)
-                    answer: messages.Message = {"infer_response": await CALLS[STREAM].answer(self._service, request)}
+                    answer: messages.Message = {
+                        "infer_response": await CALLS[STREAM].answer(self._service, request, lease)
+                    }
                     observed.status = 200
             except ConvserveError as error:
                 answer = {"error_message": str(error), "infer_response": {"id": request.id if request else ""}}

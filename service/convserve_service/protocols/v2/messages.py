@@ -1,9 +1,9 @@
 """The Open Inference Protocol (KServe v2, Triton): what its messages mean, whether they come by REST or by gRPC."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Sized
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from starlette.types import Receive
@@ -11,16 +11,30 @@ from starlette.types import Receive
 from convserve.errors import ConvserveError
 from convserve.imaging.decode import check_size
 from convserve.model.card import INPUT_NAME, OUTPUT_NAME
-from convserve_service.api.admission import classify
-from convserve_service.api.uploads import too_many
+from convserve.runtime.answer import Answer
+from convserve_service.api.answers import answer_images
+from convserve_service.api.images import SPARE_FIELDS, too_many
+from convserve_service.api.options import parse_min_confidence, refuse_slips
 from convserve_service.errors import RequestError
 from convserve_service.models.served_model import ServedModel
+from convserve_service.protocols.v2.outputs import (
+    OutputTensor,
+    RequestedOutput,
+    choose_outputs,
+    want_of,
+    write_output,
+    written_bytes,
+)
 from convserve_service.scheduling.lane import Input
+from convserve_service.scheduling.memory_budget import Lease
 from convserve_service.service import Service
 from convserve_service.settings import Settings
 
 PLATFORM = "onnxruntime_onnx"
+OPTIONS = ("min_confidence",)
 Message = dict[str, Any]
+T = TypeVar("T")
+S = TypeVar("S", bound=Sized)
 
 
 class InputTensor(NamedTuple):
@@ -30,46 +44,47 @@ class InputTensor(NamedTuple):
     data: bytes | Sequence[Any]  # in the protocol's binary layout, or as values
 
 
-class OutputTensor(NamedTuple):
-    datatype: str
-    shape: list[int]
-    values: np.ndarray | list[str]  # flat
-
-    def binary(self) -> bytes:
-        if isinstance(self.values, np.ndarray):
-            return self.values.astype("<f4", copy=False).tobytes()
-        return b"".join(len(text).to_bytes(4, "little") + text for text in map(str.encode, self.values))
+class InferRequest(NamedTuple):
+    tensor: InputTensor
+    outputs: Sequence[RequestedOutput] = ()
+    binary: bool = True  # for the outputs, if none is named
+    min_confidence: float | None = None
+    id: str | None = None
 
 
 async def infer(
-    service: Service, model: ServedModel, tensor: InputTensor, classes: int, receive: Receive | None = None
-) -> OutputTensor:
-    """All probabilities, or with `classes` above 0 that many of the best. A tensor has no place for an image's
-    error, so one bad image fails its request.
-    """
-    outcomes = await classify(service, model, _images(tensor, model, service.settings), classes or 1, receive)
-    answers = []
-    for position, outcome in enumerate(outcomes):
+    service: Service, model: ServedModel, request: InferRequest, lease: Lease, receive: Receive | None = None
+) -> list[OutputTensor]:
+    """A tensor has no place for an image's error, so one bad image fails its request."""
+    outputs = choose_outputs(model, request.outputs, request.binary, request.min_confidence is not None)
+    images = _images(request.tensor, model, service.settings)
+    top_k, size = max(1, *(output.classes for output in outputs)), len(images) * written_bytes(model, outputs)
+    answers: list[Answer] = []
+    for outcome in await answer_images(service, model, images, lease, top_k, want_of(outputs), receive, size):
         if isinstance(outcome, ConvserveError):
-            raise RequestError(outcome.code, f"image {position}: {outcome}")
+            raise RequestError(outcome.code, f"image {len(answers)}: {outcome}")
         answers.append(outcome)
-    if not classes:
-        rows = np.array([answer.probabilities for answer in answers])
-        return OutputTensor("FP32", list(rows.shape), rows.ravel())
-    rankings = [answer.ranking[:classes] for answer in answers]
-    texts = [f"{found.probability:f}:{found.index}:{found.label}" for ranking in rankings for found in ranking]
-    return OutputTensor("BYTES", [len(rankings), len(rankings[0])], texts)
+    return [await write_output(model, answers, output, request.min_confidence) for output in outputs]
 
 
-def check_request(inputs: int, outputs: Sequence[object], classes: object) -> int:
-    """Takes the number of inputs, the outputs' names and the `classification` parameter, and gives the last."""
-    if inputs != 1:
-        raise bad(f"the request has {inputs} inputs; the model takes one, {INPUT_NAME!r}")
-    if len(outputs) > 1 or (outputs and outputs[0] != OUTPUT_NAME):
-        raise bad(f"the request asks for outputs {list(outputs)!r:.100}; the model has one, {OUTPUT_NAME!r}")
-    if type(classes) is not int or classes < 0:
-        raise bad(f"classification is {classes!r:.20}; it must be a whole number, 0 or more")
-    return classes
+def only_input(inputs: Sequence[T]) -> T:
+    if len(inputs) != 1:
+        raise bad(f"the request has {len(inputs)} inputs; the model takes one, {INPUT_NAME!r}")
+    return inputs[0]
+
+
+def few(items: S, what: str) -> S:
+    """A message may hold millions, and going through them would hold up every other request."""
+    if len(items) > SPARE_FIELDS:
+        raise bad(f"the request has {len(items)} {what}; the limit is {SPARE_FIELDS}")
+    return items
+
+
+def min_confidence_in(parameters: Mapping[str, object]) -> float | None:
+    """From a request's parameters."""
+    # Callers tag their requests with parameters such as `model` and `version`, and the message has its own for those.
+    refuse_slips(few(parameters, "parameters"), OPTIONS, among=OPTIONS)
+    return parse_min_confidence(parameters.get("min_confidence"))
 
 
 def bad(message: str) -> RequestError:

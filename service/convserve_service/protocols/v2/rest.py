@@ -2,17 +2,20 @@
 
 import asyncio
 import zlib
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
 from starlette.types import Receive, Scope, Send
 
-from convserve.model.card import OUTPUT_NAME
-from convserve_service.api.admission import make_room
-from convserve_service.api.responses import send_body
-from convserve_service.api.uploads import check_length, from_base64, read_body
+from convserve_service.api.answers import admit
+from convserve_service.api.images import from_base64
+from convserve_service.api.options import parse_query
+from convserve_service.api.responses import JSON, send_body
+from convserve_service.api.uploads import check_length, read_body
 from convserve_service.errors import RequestError
+from convserve_service.models.served_model import ServedModel
 from convserve_service.protocols.v2 import messages
+from convserve_service.protocols.v2.outputs import OutputTensor, RequestedOutput
 from convserve_service.scheduling.memory_budget import Lease
 from convserve_service.service import Service
 from convserve_service.settings import Settings
@@ -25,72 +28,77 @@ _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _INFLATE_STEP = 1 << 22
 
 
-class _Request(NamedTuple):
-    tensor: messages.InputTensor
-    classes: int = 0
-    binary_output: bool = True
-    id: str | None = None
-
-
 async def infer(
     service: Service, scope: Scope, receive: Receive, send: Send, name: str, version: str | None = None
 ) -> None:
-    model, headers = service.store.get(name, version), dict(scope["headers"])
-    with make_room(service, model, int(headers.get(b"content-length", 0))) as lease:
+    cut = parse_query(scope["query_string"], messages.OPTIONS).min_confidence
+    model = service.store.get(name, version)
+    headers, lease = admit(service, model, scope)
+    with lease:
         body = await read_body(receive, service.settings, lease)
         if (encoding := headers.get(b"content-encoding", b"identity").lower()) != b"identity":
             body = await _inflate(body, encoding, service.settings, lease)
         request = _parse(body, headers.get(JSON_LENGTH), service.settings)
         del body  # the lease covers one copy
-        output = await messages.infer(service, model, request.tensor, request.classes, receive)
-
-    described: messages.Message = {"name": OUTPUT_NAME, "datatype": output.datatype, "shape": output.shape}
-    answer = {"model_name": model.name, "model_version": model.version, "outputs": [described]}
-    if request.id is not None:
-        answer["id"] = request.id
-    if request.binary_output:
-        tensor = output.binary()
-        described["parameters"] = {"binary_data_size": len(tensor)}
-        text = orjson.dumps(answer)
-        body = text + tensor
-        about = [(b"content-type", b"application/octet-stream"), (JSON_LENGTH, b"%d" % len(text))]
-    else:
-        described["data"] = output.values
-        body = orjson.dumps(answer, option=orjson.OPT_SERIALIZE_NUMPY)
-        about = [(b"content-type", b"application/json")]
-    if len(body) >= WORTH_COMPRESSING and (encoding := _accepted(headers.get(b"accept-encoding", b""))):
-        body = await asyncio.to_thread(zlib.compress, body, 1, _WINDOW_BITS[encoding])
-        about.append((b"content-encoding", encoding))
-    await send_body(send, body, about)
+        if cut is not None and request.min_confidence is None:
+            request = request._replace(min_confidence=cut)
+        body, about = _write(model, request.id, await messages.infer(service, model, request, lease, receive))
+        del request
+        if len(body) >= WORTH_COMPRESSING and (accepted := _accepted(headers.get(b"accept-encoding", b""))):
+            body = await asyncio.to_thread(zlib.compress, body, 1, _WINDOW_BITS[accepted])
+            about.append((b"content-encoding", accepted))
+        await send_body(send, body, about)
 
 
-def _parse(body: bytes, json_length: bytes | None, settings: Settings) -> _Request:
+def _write(
+    model: ServedModel, identifier: str | None, tensors: list[OutputTensor]
+) -> tuple[bytes, list[tuple[bytes, bytes]]]:
+    """The answer's body and headers."""
+    outputs = [
+        {"name": name, "datatype": datatype, "shape": shape}
+        | ({"parameters": {"binary_data_size": len(data)}} if binary else {"data": orjson.Fragment(data)})
+        for name, datatype, shape, binary, data in tensors
+    ]
+    answer = {"model_name": model.name, "model_version": model.version, "outputs": outputs}
+    text = orjson.dumps(answer if identifier is None else answer | {"id": identifier})
+    if not (after := [tensor.data for tensor in tensors if tensor.binary]):
+        return text, [*JSON]
+    about = [(b"content-type", b"application/octet-stream"), (JSON_LENGTH, b"%d" % len(text))]
+    return b"".join([text, *after]), about
+
+
+def _parse(body: bytes, json_length: bytes | None, settings: Settings) -> messages.InferRequest:
     if json_length is not None and not (json_length.isdigit() and int(json_length[:20]) <= len(body)):
         raise messages.bad(f"Inference-Header-Content-Length must be a number, at most the body's {len(body)} bytes")
     split = len(body) if json_length is None else int(json_length[:20])
     if json_length is not None and not split:  # the whole body is one encoded image
-        return _Request(messages.InputTensor("image", "BYTES", [1], [body]))
+        return messages.InferRequest(messages.InputTensor("image", "BYTES", [1], [body]))
     if split > MAX_JSON_VALUES and body.count(b",", 0, split) + body.count(b"[", 0, split) > MAX_JSON_VALUES:
         raise RequestError(
             "body_too_large", f"the JSON has over {MAX_JSON_VALUES:,} values; send the tensor as binary data"
         )
     try:
         message = orjson.loads(body[:split].removeprefix(b"\xef\xbb\xbf"))
-        inputs, outputs = message["inputs"], message.get("outputs") or ()
-        wishes = (outputs[0].get("parameters") or {}) if outputs else {}
-        classes = messages.check_request(
-            len(inputs), [output["name"] for output in outputs], wishes.get("classification", 0)
-        )
-        binary_output = wishes.get("binary_data", (message.get("parameters") or {}).get("binary_data_output"))
+        given, parameters = messages.only_input(message["inputs"]), message.get("parameters") or {}
+        binary = bool(parameters.get("binary_data_output"))
+        outputs = [_requested(output, binary) for output in messages.few(message.get("outputs") or (), "outputs")]
         if not isinstance(identifier := message.get("id"), str | None):
             raise messages.bad("the request's id must be a string")
-        return _Request(_tensor(inputs[0], body[split:], settings), classes, bool(binary_output), identifier)
+        tensor = _tensor(given, body[split:], settings)
+        return messages.InferRequest(tensor, outputs, binary, messages.min_confidence_in(parameters), identifier)
     except orjson.JSONDecodeError as error:
         raise messages.bad(f"the body is not valid JSON: {error}") from None
     except (LookupError, TypeError, AttributeError):
         raise messages.bad(
             'the body must be {"inputs": [{"name", "datatype", "shape", "data" or "parameters"}]}'
         ) from None
+
+
+def _requested(output: Any, binary: bool) -> RequestedOutput:
+    parameters = output.get("parameters") or {}
+    return RequestedOutput(
+        output["name"], bool(parameters.get("binary_data", binary)), parameters.get("classification", 0)
+    )
 
 
 def _tensor(described: Any, binary: bytes, settings: Settings) -> messages.InputTensor:
