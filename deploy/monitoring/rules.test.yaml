@@ -161,6 +161,33 @@ tests:
           - exp_labels: {severity: warning, model: m, version: "2"}
             exp_annotations: {summary: m version 2 is less sure than on its held-out data (drift score 0.50).}
 
+  - name: unknown images are drift even where the model is as sure as ever
+    interval: 1m
+    input_series:
+      # From 4% to 20%, as the mean of two replicas.
+      - {series: 'convserve_reference_unknown_share{model="m", version="2", instance="a"}', values: 0.04x40}
+      - {series: 'convserve_reference_unknown_share{model="m", version="2", instance="b"}', values: 0.04x40}
+      - {series: 'convserve_decisions_total{model="m", version="2", instance="a", decision="unknown"}', values: 0+35x40}
+      - {series: 'convserve_decisions_total{model="m", version="2", instance="b", decision="unknown"}', values: 0+5x40}
+      - {series: 'convserve_confidence_count{model="m", version="2", instance="a"}', values: 0+100x40}
+      - {series: 'convserve_confidence_count{model="m", version="2", instance="b"}', values: 0+100x40}
+      # A few more than its reference, and many to review.
+      - {series: 'convserve_reference_unknown_share{model="near"}', values: 0.04x40}
+      - {series: 'convserve_decisions_total{model="near", decision="unknown"}', values: 0+13x40}
+      - {series: 'convserve_decisions_total{model="near", decision="review"}', values: 0+80x40}
+      - {series: 'convserve_confidence_count{model="near"}', values: 0+100x40}
+      # Too few images to tell.
+      - {series: 'convserve_reference_unknown_share{model="rare"}', values: 0.04x40}
+      - {series: 'convserve_decisions_total{model="rare", decision="unknown"}', values: 0+5x40}
+      - {series: 'convserve_confidence_count{model="rare"}', values: 0+5x40}
+    alert_rule_test:
+      - {eval_time: 20m, alertname: ConvserveDrift}
+      - eval_time: 21m
+        alertname: ConvserveDrift
+        exp_alerts:
+          - exp_labels: {severity: warning, signal: unknown, model: m, version: "2"}
+            exp_annotations: {summary: 20% of the images for m version 2 are unlike its training images.}
+
   - name: a minute of odd images is no drift, even with no other traffic
     interval: 1m
     input_series:
@@ -179,11 +206,11 @@ tests:
     input_series:
       - {series: 'convserve_rejected_images_total{model="bad", reason="damaged_image"}', values: 0+15x30}
       - {series: 'convserve_rejected_images_total{model="bad", reason="unsupported_image"}', values: 0+10x30}
-      - {series: 'convserve_confidence_count{model="bad"}', values: 0+75x30}
+      - {series: 'convserve_batch_size_sum{model="bad"}', values: 0+75x30}
       - {series: 'convserve_rejected_images_total{model="good", reason="damaged_image"}', values: 0+5x30}
-      - {series: 'convserve_confidence_count{model="good"}', values: 0+95x30}
+      - {series: 'convserve_batch_size_sum{model="good"}', values: 0+95x30}
       - {series: 'convserve_rejected_images_total{model="rare", reason="damaged_image"}', values: 0+0.5x30}
-      - {series: 'convserve_confidence_count{model="rare"}', values: 0x30}
+      - {series: 'convserve_batch_size_sum{model="rare"}', values: 0x30}
     alert_rule_test:
       - eval_time: 25m
         alertname: ConvserveRejectingImages

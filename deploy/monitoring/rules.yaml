@@ -10,7 +10,7 @@ groups:
       - record: job:convserve_request_duration_seconds:p99_5m
         expr: >-
           histogram_quantile(0.99, sum by (namespace, job, le) (rate(convserve_request_duration_seconds_bucket{
-          kind="prediction", route!="/predict/batch", route!="/models/{name}/predict/batch"}[5m])))
+          kind="prediction", route!~".*/batch"}[5m])))
 
       - record: job:convserve_queue_wait_seconds:mean5m
         expr: >-
@@ -91,8 +91,18 @@ groups:
           / sqrt(clamp_min(
           model:convserve_reference_confidence:min * (1 - model:convserve_reference_confidence:min), 0.01))
 
+      # Only models that can tell unknown images have this series.
+      - record: model:convserve_unknown:share15m
+        expr: >-
+          sum by (namespace, job, model, version) (increase(convserve_decisions_total{decision="unknown"}[15m]))
+          / model:convserve_images:increase15m
+
       - record: model:convserve_rejected_images:increase15m
         expr: sum by (namespace, job, model, version) (increase(convserve_rejected_images_total[15m]))
+
+      # Those that reached the model, to be classified or embedded.
+      - record: model:convserve_read_images:increase15m
+        expr: sum by (namespace, job, model, version) (increase(convserve_batch_size_sum[15m]))
 
       # Over 100 images, chance moves the score with a standard deviation of 0.1 at most.
       - alert: ConvserveDrift
@@ -104,10 +114,24 @@ groups:
             {{ $labels.model }} version {{ $labels.version }} is less sure than on its held-out data
             (drift score {{ $value | printf "%.2f" }}).
 
+      # This sees strange images that the model is sure about. With a reference of 5% or less, chance moves the share
+      # of 100 images with a standard deviation of 0.022 at most.
+      - alert: ConvserveDrift
+        expr: >-
+          model:convserve_unknown:share15m
+          > max by (namespace, job, model, version) (convserve_reference_unknown_share) + 0.1
+          and model:convserve_images:increase15m > 100
+        for: 20m
+        labels: {severity: warning, signal: unknown}
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the images for {{ $labels.model }} version {{ $labels.version }}
+            are unlike its training images.
+
       - alert: ConvserveRejectingImages
         expr: >-
           model:convserve_rejected_images:increase15m
-          / (model:convserve_rejected_images:increase15m + model:convserve_images:increase15m) > 0.1
+          / (model:convserve_rejected_images:increase15m + model:convserve_read_images:increase15m) > 0.1
           and model:convserve_rejected_images:increase15m > 10
         for: 20m
         labels: {severity: warning}
