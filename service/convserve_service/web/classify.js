@@ -2,6 +2,11 @@
 
 const SAMPLES = ["cat", "coffee", "rocket"];
 const METHODS = { class_activation: "Class activation", occlusion: "Occlusion map" };
+const DECISIONS = {
+  accept: "The model is sure enough to act on.",
+  review: "The model is not sure enough, so a person should look.",
+  unknown: "This is unlike the training images, so the classes below may mean nothing.",
+};
 const HEAT_COLOURS = [[15, 15, 70, 150], [130, 25, 140, 140], [240, 70, 35, 150], [255, 225, 50, 175]];
 
 const explain = latestOnly("classify", async (signal, upload, index) => {
@@ -23,10 +28,22 @@ const explain = latestOnly("classify", async (signal, upload, index) => {
   $("result").hidden = false;
   if (isNew) {
     $("classes").replaceChildren(...answer.predictions.map(classButton));
+    showDecision(answer);
     showLayer();
   }
   for (const button of $("classes").children) button.ariaPressed = button.value == answer.explained.index;
 });
+
+/** A model without thresholds gives no decision, and only a multi-label model gives labels. */
+function showDecision({ decision, labels }) {
+  const [word, meaning] = $("decision").children;
+  [word.textContent, meaning.textContent] = [decision, DECISIONS[decision]];
+  $("decision").dataset.decision = decision;
+  $("decision").hidden = !decision;
+  $("labels").replaceChildren(labels?.length ? "Labels: " : "No label passes its threshold.");
+  $("labels").append(...(labels ?? []).map(label => make("strong", {}, label)));
+  $("labels").hidden = !labels;
+}
 
 function classButton({ index, label, probability }) {
   const share = `${(100 * probability).toFixed(1)}%`;
