@@ -2,14 +2,15 @@ import os
 
 import pytest
 
-from benchmarks.serving.charts import draw
+from benchmarks.serving.charts import draw, draw_trained
 from benchmarks.serving.decoding import FORMATS, race_decoders
-from benchmarks.serving.markdown import comparisons, rewrite, tables
+from benchmarks.serving.markdown import at_their_best, comparisons, rewrite, tables, trained_models
 from benchmarks.serving.measures import closed_loop, top_answers
-from benchmarks.serving.rows import DECODE, PLAIN_INSTALL
+from benchmarks.serving.rows import DECODE, PLAIN_INSTALL, TRAINED
 from benchmarks.serving.runner import RowRunner
 from benchmarks.serving.servers import Entrant, running
-from kit import plain, scene
+from benchmarks.serving.trained import Contender, race_trained
+from kit import colour_folders, plain, scene
 
 
 def entrant(server, median, settings=(), source="file", top1=0.8):
@@ -51,6 +52,45 @@ def test_the_page_keeps_its_own_words(tmp_path):
     assert (tmp_path / "page.md").read_text() == "Before\n<!-- summary -->\nnew\n<!-- /summary -->\nAfter\n"
     draw(comparisons(RESULTS), tmp_path / "chart.svg")
     assert "2.50x" in (tmp_path / "chart.svg").read_text()  # 10 ms against 25
+
+
+def trained(ours_right):
+    entrants = [
+        ("convserve", "", ours_right, 400),
+        ("convserve", "plain install", ours_right, 300),
+        ("EfficientNet-B0", "bf16", 910, 250),
+        ("EfficientNet-B0", "int8", 899, 320),
+        ("ViT-S", "bf16", 940, 80),
+        ("ViT-S", "int8", 930, 100),
+    ]
+    same = {"engine": "openvino", "scored": 1000, "errors": 0}
+    return [
+        {"model": model, "variant": variant, "right": right, "rates": [rate * 5, rate, rate * 0.9], **same}
+        for model, variant, right, rate in entrants
+    ]
+
+
+def test_the_trained_row_comes_first_and_names_the_fastest_rival_within_a_point(tmp_path):
+    results = RESULTS | {TRAINED: record(data={"a": trained(920), "b": trained(921), "c": trained(951)})}
+    assert [line.strip("| ").split(" | ")[1:] for line in tables(results)["summary"].splitlines()[2:5]] == [
+        ["92.0% at 400.0/s", "93.0% at 100.0/s", "**4.00x**", "EfficientNet-B0, bf16: 91.0% at 250.0/s (**1.60x**)"],
+        ["92.1% at 400.0/s", "93.0% at 100.0/s", "**4.00x**", "ViT-S, int8: 93.0% at 100.0/s (**4.00x**)"],
+        ["95.1% at 400.0/s", "93.0% at 100.0/s", "**4.00x**", "None"],
+    ]
+    assert tables(results)["summary"].endswith(tables(RESULTS)["summary"])
+    shown = at_their_best(trained_models(results)["a"][2:])
+    assert [each.title for each in shown] == ["EfficientNet-B0, bf16", "ViT-S, int8"]
+    draw_trained(trained_models(results), tmp_path / "chart.svg")
+    assert (tmp_path / "chart.svg").read_text().count("ViT-S") == 3
+
+
+@pytest.mark.real_data  # it needs wrk
+def test_a_trained_model_is_scored_on_its_servers_answers_by_name(colours, tmp_path):
+    images = colour_folders(tmp_path / "test", each=4)
+    next((images / "red").iterdir()).rename(images / "blue" / "misfiled.png")
+    contender = Contender("convserve", "", Entrant("convserve", colours, PLAIN_INSTALL), ["red", "green", "blue"])
+    (result,) = race_trained([contender], images, tmp_path, 1, print)
+    assert (result["right"], result["scored"], result["errors"], len(result["rates"])) == (11, 12, 0, 1)
 
 
 def test_a_sweep_tunes_each_engine_that_contends_and_is_reused(tmp_path, monkeypatch):

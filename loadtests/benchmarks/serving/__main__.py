@@ -13,19 +13,20 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.serving.charts import draw
+from benchmarks.serving.charts import draw, draw_trained
 from benchmarks.serving.decoding import race_decoders, widest_photo
-from benchmarks.serving.markdown import comparisons, rewrite, tables
+from benchmarks.serving.markdown import comparisons, rewrite, tables, trained_models
 from benchmarks.serving.model_files import ModelFiles
-from benchmarks.serving.rows import DECODE, ROWS
+from benchmarks.serving.rows import DECODE, ROWS, TEST_SPLITS, TRAINED
 from benchmarks.serving.runner import RowRunner
+from benchmarks.serving.trained import lineup, race_trained
 from convserve.cpus import cpu_budget, has_bf16
 from convserve.terminal import note
 
 ROOT = Path(__file__).parents[3]
 WORK = ROOT / ".work"
-DATA_SETS = ("imagenet-full", "imagenet-val", "photos", "cifar10")
-PARTS = (*ROWS, DECODE)
+DATA_SETS = ("imagenet-full", "imagenet-val", "photos", "cifar10", *TEST_SPLITS)
+PARTS = (TRAINED, *ROWS, DECODE)
 
 
 def main(
@@ -58,9 +59,13 @@ def main(
         for runner in runners:
             say(f"{runner.name}: model files")
             runner.build()
+        lineups = {name: lineup(name, models, peers) for name in TEST_SPLITS if TRAINED in chosen}
         if build_only:
             return
         results.mkdir(parents=True, exist_ok=True)
+        if lineups and not sweep_only:
+            tests = {name: data / name / split for name, split in TEST_SPLITS.items()}
+            store(TRAINED, data={name: race_trained(lineups[name], tests[name], peers, rounds, say) for name in tests})
         for number, runner in enumerate(runners, 1):
             say(f"Row {number} of {len(runners)}: {runner.row.title}")
             winners = runner.tune(results / "sweeps.json")
@@ -74,6 +79,8 @@ def main(
         texts = tables(stored)
         print(*texts.values(), sep="\n\n")
         draw(comparisons(stored), ROOT / "docs" / "performance.svg")
+        if TRAINED in stored:
+            draw_trained(trained_models(stored), ROOT / "docs" / "trained.svg")
         rewrite(ROOT / "docs" / "performance.md", texts)
         rewrite(ROOT / "README.md", {"summary": texts["summary"]})
 

@@ -1,4 +1,4 @@
-"""The chart of docs/performance.md."""
+"""The charts of docs/performance.md."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from benchmarks.serving.markdown import Comparison
+from benchmarks.serving.markdown import Comparison, TrainedModel, at_their_best
 
 SERIES = {"with the openvino extra": "#2a78b5", "plain install": "#e08a1e"}
 
@@ -28,5 +28,26 @@ def draw(comparisons: list[Comparison], path: Path) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     legend = [Patch(color=colour, label=label) for label, colour in SERIES.items()]
     figure.legend(handles=legend, loc="outside upper center", ncols=2, frameon=False)
+    _save(figure, path)
+
+
+def draw_trained(models: dict[str, list[TrainedModel]], path: Path) -> None:
+    """Accuracy against answers a second, for each data set. A rival shows at the precision that serves it better."""
+    figure = Figure(figsize=(4.5 * len(models), 3.8), layout="constrained")
+    for axes, (name, entrants) in zip(figure.subplots(1, len(models), squeeze=False)[0], models.items(), strict=True):
+        colours = iter(SERIES.values())
+        for each in [*entrants[:2], *at_their_best(entrants[2:])]:
+            low, high = each.interval
+            bar = [[100 * (each.top1 - low)], [100 * (high - each.top1)]]
+            point = each.rate, 100 * each.top1
+            axes.errorbar(*point, yerr=bar, fmt="o", color=next(colours, "#666"), elinewidth=0.6)
+            axes.annotate(each.title.replace(", ", "\n"), point, (5, -3), textcoords="offset points", size=8, va="top")
+        axes.set(title=name, xlabel="Answers a second", ylabel="Top-1, % (95% interval)")
+        axes.set_xlim(0, 1.3 * max(each.rate for each in entrants))
+        axes.spines[["top", "right"]].set_visible(False)
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "convserve"}):  # small, and stable in git
         figure.savefig(path, metadata={"Date": None})

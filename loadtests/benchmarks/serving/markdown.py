@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.serving.rows import DECODE, PLAIN_INSTALL, ROWS, Row, spelled
+from benchmarks.serving.rows import DECODE, PLAIN_INSTALL, RIVALS, ROWS, TRAINED, Row, spelled
+from convserve.decisions.intervals import wilson
 
-Results = dict[str, Any]  # a row's name, or DECODE -> what the race stored for it
+Results = dict[str, Any]  # a row's name, TRAINED or DECODE -> what the race stored for it
 
 
 @dataclass
@@ -57,6 +58,60 @@ class Comparison:
     peer: Standing
 
 
+@dataclass
+class TrainedModel:
+    """An entrant of the row from images to answers."""
+
+    model: str
+    variant: str
+    engine: str
+    right: int
+    scored: int
+    rates: list[float]
+    errors: int
+
+    @property
+    def title(self) -> str:
+        return f"{self.model}, {self.variant}" if self.variant else self.model
+
+    @property
+    def top1(self) -> float:
+        return self.right / self.scored
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        low, high = wilson(self.top1, self.scored)
+        return float(low), float(high)
+
+    @property
+    def rate(self) -> float:
+        return statistics.median(self.rates)
+
+    @property
+    def figures(self) -> str:
+        return f"{self.top1:.1%} at {_number(self.rate)}/s"
+
+
+def trained_models(results: Results) -> dict[str, list[TrainedModel]]:
+    """For each data set: convserve at its defaults, then as the plain install, then the rivals."""
+    stored = results[TRAINED]["data"] if TRAINED in results else {}
+    return {name: [TrainedModel(**raw) for raw in entrants] for name, entrants in stored.items()}
+
+
+def fastest_within_a_point(models: Iterable[TrainedModel], of: TrainedModel) -> TrainedModel | None:
+    """Or above it. All were scored on the same images."""
+    close = (each for each in models if 100 * (of.right - each.right) <= of.scored)
+    return max(close, key=lambda each: each.rate, default=None)
+
+
+def at_their_best(rivals: Sequence[TrainedModel]) -> list[TrainedModel]:
+    """Each network at its faster precision, unless that costs it over a point."""
+    networks = [
+        [each for each in rivals if each.model == name] for name in dict.fromkeys(each.model for each in rivals)
+    ]
+    return [best for both in networks if (best := fastest_within_a_point(both, max(both, key=lambda each: each.right)))]
+
+
 def comparisons(results: Results) -> list[Comparison]:
     found = []
     for standings in _standings(results):
@@ -77,8 +132,13 @@ def tables(results: Results) -> dict[str, str]:
     )
     decoding = ("File", "Usual Pillow", "convserve", "Ratio", "Mean difference, grey levels")
     conditions = {f"- {each['hardware']}, with {spelled(each['versions'])}." for each in results.values()}
+    trained = trained_models(results)
+    headline = ("From images to answers", "convserve", "ViT-S through NNCF", "Ratio", "Fastest rival within a point")
+    every_model = ("Data", "Model", "Engine", "Top-1", "95% interval", "Median", "Spread", "Errors")
+    first = table(headline, (_headline_row(*pair) for pair in trained.items())) + "\n\n" if trained else ""
     return {
-        "summary": table(summary, map(_summary_row, comparisons(results))),
+        "summary": first + table(summary, map(_summary_row, comparisons(results))),
+        TRAINED: table(every_model, (_trained_row(name, each) for name, models in trained.items() for each in models)),
         "details": table(details, (_detail_row(each) for standings in _standings(results) for each in standings)),
         DECODE: table(decoding, map(_decoding_row, results[DECODE]["formats"] if DECODE in results else ())),
         "conditions": "\n".join(sorted(conditions)),
@@ -106,6 +166,32 @@ def _standings(results: Results) -> list[list[Standing]]:
             reference = next((raw["top1"] for raw in plain if raw["settings"] == PLAIN_INSTALL), None)
             found.append([Standing(row, raw, reference) for raw in results[name]["entrants"]])
     return found
+
+
+def _headline_row(data_set: str, models: list[TrainedModel]) -> list[str]:
+    ours, _, *rivals = models
+    (vit,) = (each for each in rivals if (each.model, each.variant) == (RIVALS["vit"].title, "int8"))
+    close = fastest_within_a_point(rivals, ours)
+    return [
+        f"{data_set}, top-1 of {ours.scored:,}",
+        ours.figures,
+        vit.figures,
+        f"**{ours.rate / vit.rate:.2f}x**",
+        f"{close.title}: {close.figures} (**{ours.rate / close.rate:.2f}x**)" if close else "None",
+    ]
+
+
+def _trained_row(data_set: str, model: TrainedModel) -> list[str]:
+    return [
+        data_set,
+        model.title,
+        model.engine,
+        f"{model.top1:.1%}",
+        "{:.1%} to {:.1%}".format(*model.interval),
+        f"{_number(model.rate)}/s",
+        f"{_number(min(model.rates))} to {_number(max(model.rates))}",
+        str(model.errors),
+    ]
 
 
 def _summary_row(comparison: Comparison) -> list[str]:

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import nn
 
-from benchmarks.serving.rows import SCORING, WEB, Settings
+from benchmarks.serving.rows import RIVALS, SCORING, WEB, Settings
 from convserve.model.card import ModelCard
 from convserve.model.file import read_card, read_model
 from convserve_export.from_torch.exporter import export
@@ -22,6 +22,7 @@ from convserve_training.config import TrainOptions
 from convserve_training.run import train
 
 QUANTISE = Path(__file__).parent / "peers" / "quantise.py"
+FINE_TUNE = Path(__file__).parents[1] / "training" / "plain_finetune.py"
 
 
 class Architecture(NamedTuple):
@@ -80,24 +81,48 @@ class ModelFiles:
         """The plain export after NNCF, in the engine's own format, calibrated on the same images as ours."""
         path = self.folder / f"{network}.nncf.{'xml' if engine == 'openvino' else 'onnx'}"
         if not path.exists():
-            settings = self.preprocessing(network) | {"MODEL": str(self.plain(network))}
-            subprocess.run(
-                [peers_venv / "bin" / "python", "-B", QUANTISE, self.data / WEB, path, NETWORKS[network].nncf_mode],
-                env=os.environ | {name: str(value) for name, value in settings.items()},
-                check=True,
-            )
+            self._quantise(network, self.plain(network), self.data / WEB, path, peers_venv)
+        return path
+
+    def trained(self, data_set: str) -> Path:
+        """What `convserve train` leaves at its defaults. It never sees the test split."""
+        run = self.folder / f"{data_set}-run"
+        if not (run / "model.onnx").exists():
+            _convserve("train", self.data / data_set / "train", "--out", run)
+        return run / "model.onnx"
+
+    def fine_tuned(self, data_set: str, network: str) -> Path:
+        """A rival's model, with its classes in the order of their names."""
+        path, rival = self.folder / f"{data_set}-{network}.plain.onnx", RIVALS[network]
+        if not path.exists():
+            name, images = NETWORKS[network].timm_name.removeprefix("timm/"), self.data / data_set / "train"
+            arguments = [FINE_TUNE, images, name, rival.epochs, rival.learning_rate, path]
+            subprocess.run([sys.executable, *map(str, arguments)], check=True)
+        return path
+
+    def fine_tuned_int8(self, data_set: str, network: str, peers_venv: Path) -> Path:
+        path = self.folder / f"{data_set}-{network}.nncf.xml"
+        if not path.exists():
+            images = self.data / data_set / "train"
+            self._quantise(network, self.fine_tuned(data_set, network), images, path, peers_venv)
         return path
 
     def card(self, network: str) -> ModelCard:
-        card = read_card(read_model(self.ours(network)))
-        assert card
-        return card
+        return card_of(self.ours(network))
 
     def preprocessing(self, network: str) -> Settings:
         """What makes a peer prepare an image as our file does."""
         rule, known = self.card(network).resize, NETWORKS[network]
         mean, std = (",".join(map(str, values)) for values in (known.mean, known.std))
         return {"SIZE": rule.height, "SHORT": int(rule.height / rule.crop_fraction), "MEAN": mean, "STD": std}
+
+    def _quantise(self, network: str, plain: Path, images: Path, out: Path, peers_venv: Path) -> None:
+        settings = self.preprocessing(network) | {"MODEL": str(plain)}
+        subprocess.run(
+            [peers_venv / "bin" / "python", "-B", QUANTISE, images, out, NETWORKS[network].nncf_mode],
+            env=os.environ | {name: str(value) for name, value in settings.items()},
+            check=True,
+        )
 
     def _train_tiny(self, network: str) -> None:
         """Two convolutions, trained for two epochs so that top-1 can tell a wrong server from a right one."""
@@ -115,6 +140,12 @@ class ModelFiles:
         torch.onnx.export(
             module.eval(), (example,), path, input_names=["input"], dynamic_shapes=(batch,), external_data=False
         )
+
+
+def card_of(path: Path) -> ModelCard:
+    card = read_card(read_model(path))
+    assert card
+    return card
 
 
 def _convserve(*arguments: object) -> None:

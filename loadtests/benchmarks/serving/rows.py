@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Settings = dict[str, int | str]  # of a peer, the variables that peers/common.py reads; of convserve, its options
 
@@ -10,6 +10,23 @@ ENGINES = ("openvino", "onnxruntime")
 PLAIN_INSTALL: Settings = {"engine": "onnxruntime"}
 WEB, SCORING = "imagenet-full", "imagenet-val"
 DECODE = "decode"  # it is chosen like a row, but races no servers
+TRAINED = "trained"  # the row from images to answers, where each side brings a model of its own
+TEST_SPLITS = {"waste": "test", "flowers": "val"}  # its data sets; both sides learn from `train` alone
+
+
+class Rival(NamedTuple):
+    """A plain fine-tune, with as many epochs as a few minutes of one core allow."""
+
+    title: str
+    epochs: int
+    learning_rate: float
+
+
+RIVALS = {
+    "resnet18": Rival("ResNet-18", 5, 1e-3),
+    "efficientnet": Rival("EfficientNet-B0", 4, 1e-3),
+    "vit": Rival("ViT-S", 3, 1e-4),
+}
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 An OUT that ends in .xml is made by NNCF's OpenVINO backend, and any other by its ONNX backend.
 """
 
+import random
 import sys
 from pathlib import Path
 
@@ -12,7 +13,10 @@ import onnx
 import openvino
 
 images, out, mode = sys.argv[1:]
-inputs = [{"input": common.preprocess(file.read_bytes())[None]} for file in sorted(Path(images).rglob("*.*"))]
+files = sorted(Path(images).rglob("*.*"))
+if len(files) > 300:  # NNCF would take the first 300, which may all be of one class
+    files = random.Random(0).sample(files, 300)
+inputs = [{"input": common.preprocess(file.read_bytes())[None]} for file in files]
 options = {"model_type": nncf.ModelType.TRANSFORMER} if mode == "transformer" else {}
 if out.endswith(".xml"):
     model = nncf.quantize(openvino.Core().read_model(common.MODEL), nncf.Dataset(inputs), **options)
