@@ -7,15 +7,16 @@ PARALLEL := --numprocesses 2 --dist loadfile
 
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: run gpu test test-real soak lint bench bench-width bench-gpu
+.PHONY: run gpu test test-real soak lint wheels bench bench-width bench-gpu
 
 # Serve the bundled model, or others: make run ARGS="model.onnx --port 9000"
 run: $(VENV)/.serve
 	$(BIN)/convserve serve $(ARGS)
 
-# Swap onnxruntime for its CUDA build. They own the same import name, so both must go first.
+# Lay the CUDA build over onnxruntime, whose files have the same names. onnxruntime stays on pip's list, or the next
+# install of an extra would bring it back.
 gpu: $(VENV)/.serve
-	$(BIN)/pip uninstall --quiet --yes onnxruntime onnxruntime-gpu
+	$(BIN)/pip uninstall --quiet --yes onnxruntime-gpu
 	$(INSTALL) "$$(sed -n 's/^onnxruntime==/onnxruntime-gpu[cuda,cudnn]==/p' constraints.txt)"
 
 # The tests that need no data and no model hub.
@@ -35,6 +36,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Whether every platform and Python that we name can install from wheels alone.
+wheels: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" .ci/wheels
 
 # The race against the peers, or some rows of it: make bench ARGS="tiny photo". Needs Linux and wrk.
 bench: $(VENV)/.dev $(PEERS)/.installed

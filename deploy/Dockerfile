@@ -60,7 +60,9 @@ COPY --from=dependencies /opt/convserve /opt/convserve
 COPY --from=project /project /
 # A CUDA image that finds no GPU must stop, not serve slowly from the CPU.
 ARG DEVICE=cpu
+# GKE mounts NVIDIA's driver at /usr/local/nvidia, and leaves it to the image to look there.
 ENV PATH=/opt/convserve/bin:$PATH \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     PYTHONPYCACHEPREFIX=/opt/convserve/bytecode \
     CONVSERVE_DEVICE=$DEVICE \
     CONVSERVE_HOST=0.0.0.0 \

@@ -127,6 +127,7 @@ def test_the_image_is_pinned_and_has_no_torch(image):
     pinned = {(canonicalize_name(name), version) for name, version in pins}
     assert {"onnxruntime", "grpcio", "opentelemetry-sdk"} <= installed.keys()
     assert "torch" not in installed
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in image.config["Env"]  # where GKE puts the driver
     assert {name for name, _ in installed.items() - pinned} == {"convserve"}
 
 

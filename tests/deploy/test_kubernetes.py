@@ -176,7 +176,7 @@ def test_the_pods_of_the_job_train_one_model_together(cluster, tmp_path):
 
     # Each pod's own command line, with what the kubelet, DNS and the volume would put in.
     colour_folders(tmp_path / "pictures", each=12)
-    stand_ins = {first_pod: "127.0.0.1", "29500": str(free_ports(1)[0]), "/data": str(tmp_path)}
+    stand_ins = {first_pod: "127.0.0.1", "29500": str(free_ports(1)[0]), "/data": str(tmp_path), "cuda": "cpu"}
     with contextlib.ExitStack() as stack:
         nodes = []
         for pod in pods:

@@ -5,6 +5,9 @@ kind: InferenceService
 metadata:
   name: cifar10
   annotations:
+    # Without aggregation, KServe points Prometheus at its own proxy's metrics, and ignores the port and path below.
+    serving.kserve.io/enable-metric-aggregation: "true"
+    serving.kserve.io/enable-prometheus-scraping: "true"
     prometheus.kserve.io/port: "8000"
     prometheus.kserve.io/path: /metrics
 spec:

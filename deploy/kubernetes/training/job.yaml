@@ -47,7 +47,8 @@ spec:
             - --master-port=29500
             - --module
             - convserve
-          args: [train, /data/pictures, --out, /data/run, --resume]
+          # The image's own default is the CPU.
+          args: [train, /data/pictures, --out, /data/run, --resume, --device, cuda]
           env:
             - {name: HF_HOME, value: /data/hub}  # pretrained weights are fetched once
           resources:
