@@ -99,7 +99,7 @@ def test_rows_without_a_label_are_named(read, capsys):
         ("path,label,partition\nimg/1.jpg,a,0\nimg/3.JPG,a,2\n", "line 2 .* no split"),
         ("path,label,split\nimg/1.jpg,a,tr\nimg/3.JPG,a,te\n", "line 2 .* no split"),
         ("path,label,valid\nimg/1.jpg,a,True\nimg/3.JPG,a,False\n", "head it is_valid"),
-        (CLEAN.replace("img", "elsewhere"), "elsewhere/1.jpg, which is not there"),
+        (CLEAN.replace("img/", "img/old"), "img/old1.jpg, which is not there"),
         (CLEAN.replace(",tea", ',"tea'), "quote that is left open"),
     ],
 )

@@ -1,13 +1,16 @@
-"""Labelled images: class folders, a CSV of paths and labels, or the original files of a public data set."""
+"""Labelled images: class folders, tables of labels, archives of either, or the original files of a public data set."""
 
 from collections.abc import Collection
 from pathlib import Path
 
 from convserve.datasets import originals
+from convserve.datasets.archives import is_archive, unpacked
 from convserve.datasets.downloads import fetch, public_name
-from convserve.datasets.folders import UnlabelledError, image_files, read_folders
-from convserve.datasets.label_tables import read_table
-from convserve.datasets.samples import Dataset, Sample, label_names
+from convserve.datasets.folders import image_files
+from convserve.datasets.label_tables import table_samples
+from convserve.datasets.layouts import read_layout
+from convserve.datasets.samples import Dataset, Sample, Splits, UnlabelledError, label_names
+from convserve.datasets.table_rows import read_rows
 from convserve.datasets.truths import class_indices, known_samples, missing_classes, truth_matrix
 from convserve.errors import DataError
 
@@ -17,6 +20,7 @@ __all__ = [
     "UnlabelledError",
     "class_indices",
     "image_files",
+    "is_archive",
     "known_samples",
     "label_names",
     "missing_classes",
@@ -33,13 +37,24 @@ def read_dataset(
     Where folders are nested, `class_depth`, or else a model's `classes`, tells which level names the classes.
     `multi_label` settles whether an image may have several labels; None leaves that to the data.
     """
-    if not data.exists():
-        if name := public_name(str(data)):
-            return Dataset(name, originals.read(fetch(name)))
-        raise DataError(f"{data} does not exist; give a folder, a CSV file, or the name cifar10 or fashion-mnist")
-    splits = originals.read(data) or (
-        read_folders(data, classes, class_depth) if data.is_dir() else read_table(data, multi_label)
-    )
-    if multi_label:
-        splits = {split: [each.tagged(each.labels) for each in samples] for split, samples in splits.items()}
-    return Dataset(data.resolve().name, splits)
+    if data.exists():
+        name = data.resolve().name
+    elif name := public_name(str(data)) or "":
+        data = fetch(name)
+    else:
+        raise DataError(
+            f"{data} does not exist; give a folder, a CSV file, a zip or tar archive, or cifar10 or fashion-mnist"
+        )
+    return Dataset(name, _read(data, classes, class_depth, multi_label))
+
+
+def _read(data: Path, classes: Collection[str], class_depth: int | None, multi_label: bool | None) -> Splits:
+    if splits := originals.read(data):
+        return (
+            {split: [each.tagged(each.labels) for each in splits[split]] for split in splits} if multi_label else splits
+        )
+    if is_archive(data):
+        return _read(unpacked(data), classes, class_depth, multi_label)
+    if data.is_dir():
+        return read_layout(data, classes, class_depth, multi_label)
+    return table_samples([read_rows(data, multi_label)], classes, multi_label)

@@ -34,9 +34,13 @@ def public_name(spelled: str) -> str | None:
     return {name.replace("-", ""): name for name in SOURCES}.get(re.sub("[-_ ]", "", spelled.lower()))
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "convserve"
+
+
 def fetch(name: str) -> Path:
     """The folder in the user's cache that holds the data set's files. A file gets its name only once it is checked."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "convserve" / name
+    folder = cache_folder() / name
     address, checksums = SOURCES[name]
     for file, checksum in checksums.items():
         if not (folder / file).exists():

@@ -1,32 +1,53 @@
 """Images on disk: plain folders, class folders, and train/val/test splits of class folders."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from convserve.datasets.archives import is_archive, unpacked
 from convserve.datasets.samples import (
     IMAGE_SUFFIXES,
     UNSPLIT,
     Sample,
     Splits,
+    UnlabelledError,
     composed,
+    loosely,
+    means_no_label,
     some,
     split_called,
 )
 from convserve.errors import DataError
 from convserve.terminal import note
 
-_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+_STORAGE = re.compile(r"(?i)(?:images?|imgs?|pics?|pictures|photos|files|data|jpe?g|png)(?:part|batch|[\W\d_])*")
 
 
-def image_files(folder: Path, skipped: list[Path] | None = None) -> Iterator[Path]:
-    """Image files at any depth, in name order. Links are followed. Hidden and other files go into `skipped`."""
-    yield from _walk(folder, frozenset(), [] if skipped is None else skipped)
+def image_files(folder: Path, skipped: list[Path] | None = None, strict: bool = True) -> Iterator[Path]:
+    """The image files at any depth of a folder or an archive, in name order.
+
+    Links are followed. Hidden and other files go into `skipped`. If `strict`, a locked folder is an error.
+    """
+    yield from _walk(
+        unpacked(folder) if is_archive(folder) else folder, frozenset(), [] if skipped is None else skipped, strict
+    )
 
 
-class UnlabelledError(DataError):
-    """The folder has no class folders."""
+def subfolders(folder: Path) -> list[Path]:
+    return _subfolders(folder, [])
+
+
+def class_folders(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """The outermost folders of images that are named for neither a split nor storage, as train/ and images_01/ are."""
+    if (real := folder.resolve()) not in above:
+        for child in subfolders(folder):
+            if _is_storage(child.name):
+                yield from class_folders(child, above | {real})
+            elif any(image_files(child)):
+                yield child
 
 
 def read_folders(folder: Path, classes: Collection[str] = (), class_depth: int | None = None) -> Splits:
@@ -36,7 +57,7 @@ def read_folders(folder: Path, classes: Collection[str] = (), class_depth: int |
     of a model's `classes`, or else the first, unless the second is as likely.
     """
     skipped: list[Path] = []
-    known = set(map(composed, classes))
+    known = set(map(loosely, classes))
     folder = folder if class_depth else _unwrapped(folder, known)
     folders = _split_folders(folder)
     for child in _subfolders(folder, skipped) if folders else ():
@@ -46,8 +67,12 @@ def read_folders(folder: Path, classes: Collection[str] = (), class_depth: int |
     for split, path in sorted((folders or {UNSPLIT: folder}).items(), key=lambda each: each[0] != "train"):
         path = path if class_depth else _unwrapped(path, known)
         for part, samples in _class_samples(path, known, class_depth, not folders, skipped).items():
-            splits[part if split == UNSPLIT else split] = samples
-            known |= {sample.name for sample in samples}  # a later split may have only one of the classes
+            found = set(map(loosely, {sample.name for sample in samples}))
+            if splits and split != UNSPLIT and not found & known and all(map(_is_storage, found)):
+                note(f"Ignored {path}: its images have no labels")
+            else:
+                splits[part if split == UNSPLIT else split] = samples
+                known |= found  # a later split may have only one of the classes
     names = sorted({sample.name for sample in splits.get(UNSPLIT, ())})
     if len(names) > 1 and all(map(split_called, names)):
         raise UnlabelledError(
@@ -71,9 +96,10 @@ def _class_samples(folder: Path, known: set[str], depth: int | None, may_split: 
     depth = depth or _class_depth(folder, set(names.values()), known, may_split)
     parts = {place: split_called(place[depth]) if len(place) > depth else None for place in names}
     is_split = may_split and None not in parts.values() and len(set(parts.values())) > 1
+    unsorted = {name for place in names for name in place if means_no_label(name) and loosely(name) not in known}
     splits: Splits = {}
     for path, place in places.items():
-        if len(place) < depth:
+        if len(place) < depth or place[depth - 1] in unsorted:
             skipped.append(path)
         else:
             split = parts[place] if is_split else None
@@ -86,7 +112,7 @@ def _class_samples(folder: Path, known: set[str], depth: int | None, may_split: 
 
 def _class_depth(folder: Path, places: set[tuple[str, ...]], known: set[str], may_split: bool) -> int:
     if known:
-        return min((at + 1 for place in places for at, name in enumerate(place) if name in known), default=1)
+        return min((at + 1 for place in places for at, name in enumerate(place) if loosely(name) in known), default=1)
     if not all(len(place) > 1 for place in places):
         return 1
     outer, pairs = sorted({place[0] for place in places}), {place[:2] for place in places}
@@ -102,11 +128,11 @@ def _class_depth(folder: Path, places: set[tuple[str, ...]], known: set[str], ma
 
 def _split_folders(folder: Path) -> dict[str, Path]:
     """The "train", "val" and "test" folders inside `folder`. Empty if it holds class folders itself."""
-    children = _subfolders(folder, [])
+    children = subfolders(folder)
     splits: dict[str, Path] = {}
     for child in children:
         split = split_called(child.name)
-        if split and _subfolders(child, []):  # a folder of images called "train" is the class of that name
+        if split and subfolders(child):  # a folder of images called "train" is the class of that name
             if split in splits:
                 raise DataError(f"{splits[split]} and {child} are both the {split} split; keep one")
             splits[split] = child
@@ -122,11 +148,11 @@ def _split_folders(folder: Path) -> dict[str, Path]:
 
 def _unwrapped(folder: Path, known: set[str]) -> Path:
     """Unpacking an archive often leaves a folder or two around the data, as in train/train/CLASS."""
-    match _subfolders(folder, []):
+    match subfolders(folder):
         case [inner] if (
-            (inner.name == folder.name or not (split_called(inner.name) or composed(inner.name) in known))
+            (inner.name == folder.name or not (split_called(inner.name) or loosely(inner.name) in known))
             and not folder.resolve().is_relative_to(inner.resolve())  # a link back up the tree
-            and _subfolders(inner, [])
+            and subfolders(inner)
             and not any(
                 Path(entry.name).suffix.lower() in IMAGE_SUFFIXES - {""}
                 for entry in _visible(inner, [])
@@ -137,14 +163,21 @@ def _unwrapped(folder: Path, known: set[str]) -> Path:
     return folder
 
 
-def _walk(folder: Path, above: frozenset[Path], skipped: list[Path]) -> Iterator[Path]:
+def _is_storage(name: str) -> bool:
+    return bool(_STORAGE.fullmatch(name) or split_called(name))
+
+
+def _walk(folder: Path, above: frozenset[Path], skipped: list[Path], strict: bool) -> Iterator[Path]:
     if (real := folder.resolve()) in above:  # a link back up the tree
+        return
+    if not strict and not os.access(folder, os.R_OK | os.X_OK):
         return
     for entry in _visible(folder, skipped):
         path = folder / entry.name
         if entry.is_dir():
-            yield from _walk(path, above | {real}, skipped)
-        elif path.suffix.lower() in IMAGE_SUFFIXES:
+            yield from _walk(path, above | {real}, skipped, strict)
+        # Reading a FIFO would never end. A broken link is kept, to be reported as an image that cannot be read.
+        elif path.suffix.lower() in IMAGE_SUFFIXES and (entry.is_file() or not path.exists()):
             yield path
         else:
             skipped.append(path)

@@ -25,6 +25,7 @@ FASHION_LABELS = (
 # MNIST and its other look-alikes have the same file names. The first labels tell Fashion-MNIST from them.
 FASHION_OPENINGS = {"train": [9, 0, 0, 3, 0, 2, 7, 2, 5, 5], "test": [9, 2, 1, 1, 6, 1, 4, 6, 5, 7]}
 
+_CIFAR_ARCHIVE = "cifar-10-*.tar.gz"
 _CIFAR_BATCH = re.compile(r"(data_batch_\d|test_batch)(\.bin)?")
 _IDX_IMAGES = re.compile(r"(train|t10k)-images[-.]idx3-ubyte(\.gz)?")
 _INNER_FOLDERS = ("", "cifar-10-batches-bin", "cifar-10-batches-py", "raw", "FashionMNIST/raw")
@@ -35,7 +36,7 @@ def read(path: Path) -> Splits:
     """The splits in an archive, or in a folder with the archive or the files. Empty if `path` is none of these."""
     try:
         if path.is_file():
-            return _cifar(_members(path)) if path.name.endswith((".tar.gz", ".tgz", ".tar")) else {}
+            return _cifar(_members(path)) if path.match(_CIFAR_ARCHIVE) else {}
         for folder in (path / inner for inner in _INNER_FOLDERS if (path / inner).is_dir()):
             files = sorted(file for file in folder.iterdir() if file.is_file())
             batches = ((file, file.read_bytes()) for file in files if _CIFAR_BATCH.fullmatch(file.name))
@@ -43,20 +44,17 @@ def read(path: Path) -> Splits:
                 return splits
     except (*_DAMAGE, pickle.UnpicklingError) as error:
         raise DataError(f"{path} has a data file that is truncated or damaged ({error}); fetch it again") from None
-    return next((read(archive) for archive in sorted(path.glob("cifar-10-*.tar.gz"))), {})
+    return next((read(archive) for archive in sorted(path.glob(_CIFAR_ARCHIVE))), {})
 
 
 def _members(archive: Path) -> list[tuple[Path, bytes]]:
     """The batches in an archive. Nothing is unpacked to disk."""
     with tarfile.open(archive) as members:
-        found = [
+        return sorted(
             (archive / Path(member.name).name, file.read())
             for member in members
             if _CIFAR_BATCH.fullmatch(Path(member.name).name) and (file := members.extractfile(member))
-        ]
-    if not found:
-        raise DataError(f"{archive} is not CIFAR-10's archive; unpack it, and give the folder")
-    return sorted(found)
+        )
 
 
 def _cifar(batches: Iterable[tuple[Path, bytes]]) -> Splits:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from convserve.errors import DataError
 from convserve.imaging.decode import Pixels
 
 # Only used to choose files inside folders; the content decides how each is read. "" is a name with no suffix.
@@ -22,6 +23,10 @@ _SPLITS = {
     "test": "test|testing|holdout|heldout",
 }
 _FILLER = r"(?:set|data|split|images|imgs|seg|[\W\d_])*"
+
+
+class UnlabelledError(DataError):
+    """There are no class folders, and no table that gives labels."""
 
 
 class Sample(NamedTuple):
@@ -74,6 +79,11 @@ def split_called(name: str) -> str | None:
     """Which of train, val and test is meant by a name such as Training, valid or test_set."""
     spelled = name.lower()
     return next((key for key, words in _SPLITS.items() if re.fullmatch(f"{_FILLER}({words}){_FILLER}", spelled)), None)
+
+
+def means_no_label(name: str) -> bool:
+    """What Roboflow and CVAT call the images that nobody has labelled yet."""
+    return loosely(name) in ("unlabeled", "unlabelled", "no label")
 
 
 def label_names(samples: Iterable[Sample]) -> list[str]:
