@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from convserve.runtime import engines, openvino_session, session
 from convserve.runtime.agreement import check_agreement
 from convserve.runtime.openvino_session import OpenVinoSession
 from convserve.runtime.outputs import Outputs
-from kit import colour_folders, colour_model, colour_probabilities, convserve, plain
+from kit import colour_folders, colour_model, colour_probabilities, convserve, plain, wait_for
 
 RELEASED = Path(__file__).parents[1] / "released"
 CASCADE, INT8 = RELEASED / "cascade.onnx", RELEASED / "int8.onnx"
@@ -102,6 +103,35 @@ def test_groups_of_images_run_together_only_if_that_gives_the_same_answers(colou
     sizes.clear()
     np.testing.assert_allclose(openvino.run(pixels), list(map(colour_probabilities, shades)), atol=0.01)
     assert sizes == ([1] if groups_are_wrong else [4, 1])
+
+
+def test_an_idle_session_keeps_one_compiled_copy_and_gets_its_own_again_when_it_runs(colours, monkeypatch):
+    compiled, add = [], openvino_session._Streams.add
+    monkeypatch.setattr(openvino_session._Streams, "add", lambda *given: compiled.append(add(*given)))
+    openvino, red = OpenVinoSession(colours, 2), np.full((1, 8, 8, 3), (200, 0, 0), np.uint8)
+    first_copy = weakref.ref(openvino._singles)
+    wide = openvino.with_threads(2)
+    assert first_copy() is None
+    for each in (wide, openvino):
+        np.testing.assert_allclose(each.run(red), [colour_probabilities((200, 0, 0))], atol=0.01)
+    wait_for(lambda: len(compiled) == 3)
+    wide._singles._idle.get()  # as if it were busy for ever
+    np.testing.assert_allclose(openvino.run(red), [colour_probabilities((200, 0, 0))], atol=0.01)
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "openvino"])
+def test_a_failed_allocation_is_not_blamed_on_the_model(colours, monkeypatch, engine):
+    def fail(*_, **__):
+        raise RuntimeError("Failed to allocate 4096 bytes of memory")
+
+    classifier = Classifier(colours, engine=engine)
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", fail)
+    monkeypatch.setattr(Outputs, "named", fail)
+    with pytest.raises(MemoryError):
+        classifier.predict(plain("red"))
+    monkeypatch.setattr(session, "InferenceSession", fail)
+    with pytest.raises(MemoryError):
+        Classifier(colours)
 
 
 def test_a_cascade_on_openvino_sends_each_image_to_the_same_stage(monkeypatch):

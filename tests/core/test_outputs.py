@@ -77,7 +77,7 @@ def test_a_model_without_them_says_so(colours):
         classifier.embed(plain("red"))
 
 
-@pytest.mark.parametrize("multi_label", [False])
+@pytest.mark.parametrize("multi_label", [False, True])
 @pytest.mark.parametrize("average", [False, True])
 def test_a_split_cascade_answers_as_its_graph_does(load, tmp_path, average, multi_label):
     first, second = (
@@ -87,7 +87,7 @@ def test_a_split_cascade_answers_as_its_graph_does(load, tmp_path, average, mult
     sureness = np.sort(margins(OnnxRuntimeSession(first).run(PIXELS), multi_label))
     middle = 10 + np.diff(sureness[10:30]).argmax()  # rounding must not move an image to the other stage
     threshold = float(sureness[middle : middle + 2].mean())
-    graph = join(ir.load(first), (8, 8), threshold, ir.load(second), average=average)
+    graph = join(ir.load(first), (8, 8), threshold, ir.load(second), average=average, multi_label=multi_label)
     stages = [Stage(name="m", share=share, report={}) for share in (1, 0.5)]
     card = ModelCard(labels=list("rgb"), resize=ResizeRule(height=8, width=8), stages=stages, multi_label=multi_label)
     save_model(ir.to_proto(graph), card, path := tmp_path / "cascade.onnx")

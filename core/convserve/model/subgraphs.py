@@ -3,11 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import onnx
-from onnx import helper, numpy_helper
+import numpy as np
 
 from convserve.model.card import OUTPUT_NAME
-from convserve.model.cascade_rule import CascadeRule
+from convserve.model.protos import onnx
+
+
+class CascadeRule(NamedTuple):
+    threshold: float  # the second stage runs for the images whose first answer has a smaller margin
+    averages: bool = False  # their answer is the mean of both stages'; otherwise it is the second's
+    multi_label: bool = False
 
 
 class Cascade(NamedTuple):
@@ -40,8 +45,9 @@ def extract(
     part.graph.name = "part"
     part.graph.node.extend(reversed(nodes))
     part.graph.input.extend(value for value in model.graph.input if value.name not in stored)
-    part.graph.input.extend(helper.make_tensor_value_info(name, dtype, None) for name, dtype in fed.items())
-    part.graph.output.extend(map(helper.make_empty_tensor_value_info, outputs))
+    for name, dtype in fed.items():
+        part.graph.input.add(name=name).type.tensor_type.elem_type = dtype
+    part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
     part.graph.initializer.extend(weight for weight in graph.initializer if weight.name in needed)
     return part
 
@@ -61,10 +67,11 @@ def split_cascade(model: onnx.ModelProto) -> Cascade:
     first = extract(model, [scatter.input[0], *(output.name for output in model.graph.output[1:])])
     second = extract(model, [answers.output[0] if averages else scatter.input[2]], inner=branch)
     for stage in (first, second):
-        stage.graph.node.append(helper.make_node("Identity", [stage.graph.output[0].name], [OUTPUT_NAME]))
+        stage.graph.node.add(op_type="Identity", input=[stage.graph.output[0].name], output=[OUTPUT_NAME])
         stage.graph.output[0].CopyFrom(model.graph.output[0])
     multi_label = next(node for node in model.graph.node if last["Less"].input[0] in node.output).op_type != "MatMul"
-    return Cascade(first, CascadeRule(float(numpy_helper.to_array(threshold)), averages, multi_label), second)
+    (cut,) = threshold.float_data or np.frombuffer(threshold.raw_data, "<f4")
+    return Cascade(first, CascadeRule(float(cut), averages, multi_label), second)
 
 
 def subgraph_reads(node: onnx.NodeProto) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from convserve.imaging.decode import Pixels
-from convserve.model.cascade_rule import CascadeRule
+from convserve.model.subgraphs import CascadeRule
 from convserve.runtime.outputs import Floats, Outputs, Probabilities, Want
 from convserve.runtime.session import Session
 
@@ -13,6 +13,7 @@ class CascadeSession(Session):
 
     def __init__(self, first: Session, rule: CascadeRule, second: Session) -> None:
         self._first, self._rule, self._second = first, rule, second
+        self.group = first.group
         self.precision = "+".join(dict.fromkeys((first.precision, second.precision)))
 
     def infer(self, pixels: Pixels, want: Want = Want.ANSWER) -> Outputs:

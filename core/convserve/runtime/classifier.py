@@ -78,10 +78,10 @@ class Classifier:
         backend = choose_backend(self.path, self.card, reference, device, engine, self.cores)
         self.device, self.engine, self.notes = backend.device, backend.engine, backend.notes
         self._session, self._with_threads = backend.session, backend.with_threads
-        self.precision = self._session.precision
+        self.precision, self.group = self._session.precision, self._session.group
         self.gpus = self._session if isinstance(self._session, Gpus) else None
         self.seconds_per_image = seconds_per_image([self._session], samples[:1], 0.03)[0]
-        self.batch_size = max(2, min(MAX_BATCH, int(BATCH_WORK_S / self.seconds_per_image)))
+        self.batch_size = self.in_whole_groups(max(2, min(MAX_BATCH, int(BATCH_WORK_S / self.seconds_per_image))))
         self._decoding_turn, self._decodes_are_quick = threading.Lock(), False
 
     def with_cores(self, cores: int) -> Self:
@@ -95,6 +95,10 @@ class Classifier:
     def threads(self) -> int:
         """Threads that keep it busy. One that waits for a GPU leaves its core to a second, which decodes ahead."""
         return self.cores * (2 if self.gpus else 1)
+
+    def in_whole_groups(self, size: int) -> int:
+        """The largest batch up to `size` that leaves no image outside the engine's groups, if it has room for one."""
+        return size // self.group * self.group or size
 
     @overload
     def predict(self, images: ImageSource, top_k: int = 5, min_confidence: float | None = None) -> Answer: ...  # type: ignore[overload-overlap]
@@ -242,7 +246,7 @@ class Classifier:
 
         if alone:
             return iter(process(images))
-        size = max(1, min(self.batch_size, len(images) // (4 * self.threads)))
+        size = self.in_whole_groups(max(1, min(self.batch_size, len(images) // (4 * self.threads))))
         batches = (images[start : start + size] for start in range(0, len(images), size))
         return itertools.chain.from_iterable(map_in_order(process, batches, self.threads))
 

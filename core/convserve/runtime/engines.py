@@ -12,7 +12,8 @@ from convserve.cpus import has_bf16
 from convserve.errors import DeviceError, ModelError
 from convserve.imaging.decode import Pixels
 from convserve.model.card import ModelCard
-from convserve.model.cascade_rule import CascadeRule
+from convserve.model.protos import parse
+from convserve.model.subgraphs import CascadeRule, split_cascade
 from convserve.runtime.agreement import check_agreement, sample_pixels
 from convserve.runtime.cascade import CascadeSession
 from convserve.runtime.devices import Device, Engine, cuda_gpus
@@ -46,10 +47,7 @@ class Networks(NamedTuple):
     def of(cls, model: ModelSource, is_cascade: bool) -> "Networks":
         if not is_cascade:
             return cls([model])
-        from convserve.model.file import read_model  # onnx is slow to import
-        from convserve.model.subgraphs import split_cascade
-
-        first, rule, second = split_cascade(read_model(model))
+        first, rule, second = split_cascade(parse(model))
         return cls([first.SerializeToString(), second.SerializeToString()], rule)
 
     def on_openvino(self, reference: Session, pixels: Pixels, streams: int) -> list[tuple[Session, OpenVinoSession]]:
@@ -130,7 +128,9 @@ def _on_cpu(path: Path, card: ModelCard, reference: OnnxRuntimeSession, engine: 
     try:
         networks = Networks.of(path, card.is_cascade)
         pairs = networks.on_openvino(reference, pixels, cores)
-    except (DeviceError, ModelError) as error:
+    except (DeviceError, ModelError, MemoryError) as error:
+        if engine == "openvino" and isinstance(error, MemoryError):
+            raise
         if engine == "openvino":
             raise DeviceError(f"engine openvino was asked for, but {path} cannot run on it: {error}") from None
         return replace(plain, notes=(f"{path.name} runs on onnxruntime, because OpenVINO cannot run it: {error}.",))

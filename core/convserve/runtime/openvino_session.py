@@ -1,11 +1,9 @@
-"""OpenVINO sessions. This is the only module that imports OpenVINO, and it keeps its telemetry from loading."""
+"""OpenVINO sessions."""
 
 import contextlib
 import copy
-import functools
-import importlib
 import os
-import sys
+import platform
 import threading
 from collections.abc import Iterator
 from queue import SimpleQueue
@@ -13,18 +11,22 @@ from typing import Any, Self
 
 import numpy as np
 
+from convserve.cpus import has_amx
 from convserve.errors import DeviceError, ModelError
 from convserve.imaging.decode import Pixels
+from convserve.model.protos import parse
+from convserve.model.tokens import drop_unread_tokens
 from convserve.runtime.agreement import check_agreement
 from convserve.runtime.memory import release_freed_memory
+from convserve.runtime.openvino_library import core
+from convserve.runtime.openvino_rewrites import fold_stem, transpose_weights, use_winograd
 from convserve.runtime.outputs import EVERYTHING, WANTS, Outputs, Want
-from convserve.runtime.session import ModelSource, Session
+from convserve.runtime.session import ModelSource, Session, raise_if_out_of_memory
 
 _Example = tuple[Pixels, Outputs]
 
 GROUP = 4
-_CONVERTER = "openvino.tools.ovc"
-_importing = threading.Lock()
+_core = core
 _PRECISIONS = {"f32": "fp32", "f16": "fp16"}
 
 
@@ -32,25 +34,33 @@ class OpenVinoSession(Session):
     """Up to `streams` runs at once, on one core each, at the precision that OpenVINO prefers for this CPU.
 
     Fixed shapes are 5 to 25% faster than an open batch size, so the graph is compiled for one image, and for a group
-    of four, which saves up to a tenth more. It starts with one stream for one image, and adds the others in the
+    of four, which saves up to a quarter more. It starts with one stream for one image, and adds the others in the
     background as runs could use them.
     """
 
+    group = GROUP
+
     def __init__(self, model: ModelSource, streams: int = 1) -> None:
-        with _importing:
-            core = _core()
         with _as_model_error():
-            self._graph = core.read_model(model if isinstance(model, bytes) else os.fspath(model))
+            self._graph = core().read_model(_without_unread_tokens(model))
+            fold_stem(self._graph)
+            transpose_weights(self._graph)
+        self._streams = streams
         self._singles, self._groups = _Streams(self._graph, 1, streams), _Streams(self._graph, GROUP, streams)
         self._singles.add()
         quantised = any(node.get_type_name() == "FakeQuantize" for node in self._graph.get_ops())
         self.precision = "int8" if quantised else self._singles.precision
 
     def with_threads(self, threads: int) -> Self:
-        """One stream of the same graph, on more cores."""
+        """One stream of the same graph, on more cores.
+
+        Until runs overlap, it stands in for this session's own, so that an idle server holds one compiled copy.
+        """
         other = copy.copy(self)
         other._singles, other._groups = _Streams(self._graph, 1, 1, threads), _Streams(self._graph, GROUP, 0)
         other._singles.add()
+        if not self._singles.was_short:
+            self._singles = _Streams(self._graph, 1, self._streams, stand_in=other._singles)
         return other
 
     def add_all_streams(self, pixels: Pixels) -> None:
@@ -79,7 +89,9 @@ class _Streams:
     rate, and callers that share one copy may be dealt the same stream, and queue.
     """
 
-    def __init__(self, graph: Any, batch: int, most: int, threads: int = 1) -> None:
+    def __init__(self, graph: Any, batch: int, most: int, threads: int = 1, stand_in: "_Streams | None" = None) -> None:
+        """`stand_in` takes the runs until the first copy is ready."""
+        self._stand_in, self.was_short = stand_in, False
         self._graph, self._batch, self._missing, self._threads = graph, batch, most, threads
         self._idle: SimpleQueue[Any] = SimpleQueue()
         self._adding = threading.Lock()
@@ -91,6 +103,8 @@ class _Streams:
         return not self._idle.empty()
 
     def infer(self, pixels: Pixels, want: Want) -> Outputs:
+        if stand_in := self._stand_in:
+            return stand_in.infer(pixels, want)
         request = self._idle.get()
         try:
             return _infer(request, pixels, self._extras[want])
@@ -105,14 +119,17 @@ class _Streams:
         settings |= {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}
         with _as_model_error():
             graph = self._graph.clone()  # it shares the weights
+            if self._batch > 1 and _arithmetic_is_dear():  # for one image, its many small steps cost what it saves
+                use_winograd(graph)
             graph.reshape([self._batch, *(side.get_length() for side in list(graph.input().partial_shape)[1:])])
-            compiled = _core().compile_model(graph, "CPU", settings)
+            compiled = core().compile_model(graph, "CPU", settings)
             request = compiled.create_infer_request()
         if example:
             check_agreement(_infer(request, example[0], self._extras[EVERYTHING]), example[1])
         number_type = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
         self.precision = _PRECISIONS.get(number_type, number_type)
         self._idle.put(request)
+        self._stand_in = None
 
     def try_adding(self, example: _Example | None = None) -> bool:
         """False if none is missing. After a failure none is, and those that there are go on serving."""
@@ -127,8 +144,20 @@ class _Streams:
         return True
 
     def add_later(self, example: _Example | None = None) -> None:
+        self.was_short = True
         if self._missing and not self._adding.locked():
             threading.Thread(target=self.try_adding, args=(example,), name="openvino-stream").start()
+
+
+def _arithmetic_is_dear() -> bool:
+    """On x86 vector units it is. Matrix units wait for memory instead, and on Arm OpenVINO has kernels of this kind."""
+    return platform.machine() == "x86_64" and not has_amx()
+
+
+def _without_unread_tokens(model: ModelSource) -> str | bytes:
+    if drop_unread_tokens(parsed := parse(model)):
+        return bytes(parsed.SerializeToString())
+    return model if isinstance(model, bytes) else os.fspath(model)
 
 
 def _infer(request: Any, pixels: Pixels, extras: list[str]) -> Outputs:
@@ -143,29 +172,11 @@ def _infer(request: Any, pixels: Pixels, extras: list[str]) -> Outputs:
     return Outputs.concatenate(parts)
 
 
-@functools.cache
-def _core() -> Any:
-    """Importing OpenVINO imports its model converter, which reports each use to Intel unless it is kept out."""
-    if "openvino" not in sys.modules:
-        sys.modules[_CONVERTER] = None  # type: ignore[assignment]
-        try:
-            module = importlib.import_module("openvino")
-        finally:
-            del sys.modules[_CONVERTER]
-
-        def on_demand(name: str) -> Any:  # the program around us may want the converter for itself
-            if name != "convert_model":
-                raise AttributeError(f"module 'openvino' has no attribute {name!r}")
-            return importlib.import_module(_CONVERTER).convert_model
-
-        vars(module)["__getattr__"] = on_demand
-    return importlib.import_module("openvino").Core()
-
-
 @contextlib.contextmanager
 def _as_model_error() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:  # its messages begin with the places in its source that they passed through
+        raise_if_out_of_memory(error)
         lines = [line.strip() for line in str(error).splitlines() if not line.startswith("Exception from")]
         raise ModelError(" ".join(filter(None, lines))[:300]) from None

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import os
+import re
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -23,6 +24,7 @@ from convserve.runtime.outputs import Want as Want
 ModelSource = str | os.PathLike[str] | bytes
 
 _CPU, _CUDA, _WEBGPU = "CPUExecutionProvider", "CUDAExecutionProvider", "WebGpuExecutionProvider"
+_OUT_OF_MEMORY = re.compile("bad_alloc|bad allocation|failed to allocate", re.IGNORECASE)
 _INTEGER_OPERATORS = {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul"}
 
 # Covers a program that imported onnxruntime before convserve.
@@ -33,6 +35,7 @@ class Session(Protocol):
     """A model on some engine and device. It may be shared by threads."""
 
     precision: str  # of most of its arithmetic: fp32, bf16, fp16 or int8
+    group: int = 1  # a batch is cheapest if its size is a multiple of this
 
     def infer(self, pixels: NDArray[np.uint8], want: Want = Want.ANSWER) -> Outputs:
         """uint8 [N, H, W, C] to the wanted outputs that the model has. Raises ModelError."""
@@ -63,6 +66,7 @@ class OnnxRuntimeSession(Session):
         try:
             values = self._session.run(names, {INPUT_NAME: pixels}, options)
         except Exception as error:  # onnxruntime's errors share no base class
+            raise_if_out_of_memory(error)
             raise ModelError(one_line(error)) from None
         return Outputs.named(names[1:], values)
 
@@ -91,9 +95,16 @@ def open_session(model: ModelSource, device: Device = "cpu", threads: int = 1, g
     except Exception as error:  # onnxruntime's errors share no base class
         if device != "cpu":
             raise DeviceError(one_line(error)) from None
+        raise_if_out_of_memory(error)
         if "External data" in str(error):
             raise NotAModelFileError(f"{name} keeps its weights in another file, but must be one whole file") from None
         raise ModelError(f"{name} is not a usable ONNX model: {one_line(error)}") from None
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """Both engines report a failed allocation as any other fault, but it is no fault of the model or the image."""
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        raise MemoryError(one_line(error)) from None
 
 
 def has_cuda_support() -> bool:
