@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -7,9 +8,11 @@ import pytest
 from convserve import Classifier
 from convserve.datasets import Sample
 from convserve.errors import DataError
-from convserve.evaluation import evaluate, record
+from convserve.evaluation import evaluate, formatting, record, summarise
+from convserve.evaluation.accuracy import average_precision
 from convserve.evaluation.html_report import write_page
 from convserve.evaluation.shifts import shift_survival
+from convserve.model.card import ModelCard, ResizeRule, Thresholds
 from kit import colour_model, colour_probabilities, plain
 
 PURPLE = (120, 0, 100)
@@ -37,6 +40,59 @@ def test_every_figure_on_a_case_worked_out_by_hand(colours, tmp_path):
     assert [(mistake.truth, mistake.answer) for mistake in result.mistakes] == [("blue", "green"), ("blue", "red")]
 
 
+def card(**fields):
+    return ModelCard(labels=list("abc"), resize=ResizeRule(height=8, width=8), **fields)
+
+
+def answered(*runs):
+    """Samples and probabilities from runs of (truth, answer, images)."""
+    pairs = [(truth, answer) for truth, answer, images in runs for _ in range(images)]
+    rows = 0.05 + 0.85 * np.eye(3)[["abc".index(answer) for _, answer in pairs]]
+    return [Sample(Path(str(number)), truth) for number, (truth, _) in enumerate(pairs)], rows
+
+
+def test_each_figure_has_its_count_and_interval_or_is_too_few_to_tell():
+    result = summarise(card(), *answered(("a", "a", 90), ("a", "b", 10), ("b", "b", 2)))
+    assert result.balanced == pytest.approx(0.95)
+    assert result.intervals["balanced"][0] < 0.65  # the two images of b may well have been luck
+    assert formatting.class_rows(result, result.classes)[1] == [
+        ["a", "100", "90.0% (82.6 to 94.5)", "90", "100.0% (95.9 to 100.0)"],
+        ["b", "2", "too few to tell", "12", "16.7% (4.7 to 44.8)"],
+    ]
+    assert formatting.headline(result, "it").startswith("Top-1 90.20% (82.9 to 94.6), mean recall 95.00% (")
+
+
+def test_near_duplicates_count_once_in_an_interval():
+    once = summarise(card(), *answered(("a", "a", 18), ("a", "b", 2)))
+    shots = summarise(card(), *answered(("a", "a", 108), ("a", "b", 12)), groups=np.arange(120) // 6)
+    assert (shots.intervals, shots.coverage[-1].interval) == (once.intervals, once.coverage[-1].interval)
+    assert formatting.headline(shots, "it").endswith("on 120 images in 20 groups of it")
+
+
+def test_unknown_images_are_counted_and_never_covered():
+    given, rows = answered(("a", "a", 15), ("a", "b", 5))
+    result = summarise(card(thresholds=Thresholds(accept=0.8, unknown=15.5)), given, rows, distances=np.arange(20))
+    assert (result.top1, result.unknown) == (0.75, 0.2)
+    assert (result.accepted.coverage, result.accepted.precision) == (0.8, 15 / 16)
+
+
+def test_several_labels_on_a_case_worked_out_by_hand(tmp_path):
+    rows = [[0.9, 0.8, 0.1], [0.7, 0.2, 0.1], [0.6, 0.3, 0.1], [0.1, 0.1, 0.1]]
+    pixels = np.zeros((8, 8, 3), np.uint8)
+    given = [Sample(Path(f"{tags}.png"), "", pixels).tagged(tags) for tags in ("ab", "b", "a", "")]
+    result = summarise(several := card(multi_label=True), given, rows)
+    assert [each.average_precision for each in result.classes] == pytest.approx([(1 + 2 / 3) / 2] * 2)
+    assert (result.map, result.exact, result.top1, result.balanced) == pytest.approx((5 / 6, 0.75, 0.75, 0.75))
+    assert [(each.truth, each.answer, round(each.probability, 2)) for each in result.mistakes] == [("b", "a", 0.8)]
+    write_page(tmp_path / "page.html", several, given, result, "tags")
+    assert "Average precision" in (page := (tmp_path / "page.html").read_text())
+    assert "Confusion matrix" not in page
+
+
+def test_equal_scores_earn_no_average_precision_by_their_order():
+    assert average_precision(np.ones(4), np.array([True, False, False, False])) == 0.25
+
+
 def test_a_shift_changes_the_answer_once_it_moves_the_deciding_columns_out(colours, tmp_path):
     pixels = np.full((8, 8, 3), (0, 0, 10), np.uint8)
     pixels[:, 6:] = (250, 0, 0)
@@ -53,7 +109,7 @@ def test_the_page_keeps_names_as_text_and_loads_nothing(tmp_path):
     assert not re.search("<script|<i>|<u>|\x1b", page)
     assert "<b>&lt;script&gt;$x^$</b>" in page
     assert "gone.png" in page
-    assert re.findall('src="(data:image/[a-z]+)?', page) == ["data:image/png", "data:image/svg"]
+    assert re.findall('src="(data:image/[a-z]+)?', page) == ["data:image/svg", "data:image/png", "data:image/svg"]
 
 
 def test_recording_changes_only_the_accuracy_and_only_in_the_file_that_was_scored(tmp_path):

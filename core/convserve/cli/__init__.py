@@ -1,6 +1,7 @@
 """The `convserve` command. Each part owns its commands; a command's module is imported only when it is called."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -9,6 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from convserve.errors import ConvserveError
+from convserve.files import full_disk
 
 # Name -> (module with a function called `command`, summary).
 COMMANDS = {
@@ -19,6 +21,7 @@ COMMANDS = {
     ),
     "optimize": ("convserve_export.optimize.command", "Make a model faster on this machine, at a checked accuracy."),
     "eval": ("convserve.cli.evaluate", "Measure a model's accuracy on class folders, a CSV or a named data set."),
+    "calibrate": ("convserve.cli.calibrate", "Fit the cuts that make each answer accept, review or unknown."),
     "predict": ("convserve.cli.predict", "Classify image files and folders."),
     "report": ("convserve.cli.report", "Show each layer's shape, parameters, MACs and FLOPs."),
     "serve": ("convserve_service.command", "Serve models over HTTP."),
@@ -40,12 +43,19 @@ def main() -> None:
     for name in ("SIGTERM", "SIGHUP"):  # unwind as Ctrl-C does, which removes half-written files
         if (stop := getattr(signal, name, None)) and signal.getsignal(stop) == signal.SIG_DFL:
             signal.signal(stop, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # spell out what its encoding lacks, as stderr does
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _app(called=sys.argv[1] if sys.argv[1:] else None)(prog_name="convserve")
+        try:
+            _app(called=sys.argv[1] if sys.argv[1:] else None)(prog_name="convserve")
+        finally:
+            _flush_results()
     except ConvserveError as error:
         _fail(str(error))
-    except OSError as error:
-        _fail(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error))
+    except (OSError, RuntimeError) as error:  # PyTorch calls a full disk a RuntimeError
+        if not isinstance(cause := full_disk(error) or error, OSError):
+            raise
+        _fail(f"{os.fsdecode(cause.filename)}: {cause.strerror}" if cause.filename else cause.strerror or str(cause))
     except MemoryError:
         _fail("out of memory; free some, or raise this process's limit")
     except ModuleNotFoundError as error:
@@ -53,6 +63,16 @@ def main() -> None:
         if (extra := EXTRAS.get(package)) is None:
             raise
         _fail(f"this needs {package}, from the '{extra}' extra. In a convserve checkout, run: pip install '.[{extra}]'")
+
+
+def _flush_results() -> None:
+    """Left to Python's exit, a failure to write them would show as a traceback."""
+    try:
+        print(end="", flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python would try again
+        if not isinstance(error, BrokenPipeError):  # a reader such as `head` has all that it wants
+            raise
 
 
 def _app(called: str | None) -> typer.Typer:

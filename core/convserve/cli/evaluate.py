@@ -9,12 +9,13 @@ import typer
 from rich import box
 from rich.table import Column, Table
 
-from convserve.cli.options import DeviceOption, EngineOption, IncludeTrainingOption, ModelArgument
+from convserve.cli.options import DataArgument, DeviceOption, EngineOption, IncludeTrainingOption, ModelArgument
 from convserve.cli.outputs import check_output
 from convserve.datasets import read_dataset
 from convserve.errors import ConvserveError, DataError
-from convserve.evaluation.accuracy import CLASS_HEADINGS, Evaluation, evaluate, record
-from convserve.evaluation.held_out import FEWEST_IMAGES, left_out_note, may_be_training_data
+from convserve.evaluation import Evaluation, evaluate, formatting, record
+from convserve.evaluation.held_out import FEWEST_IMAGES, may_be_training_data
+from convserve.evaluation.scoring import LeftOut
 from convserve.model.card import Accuracy
 from convserve.runtime.classifier import Classifier
 from convserve.terminal import console, note, printable
@@ -24,7 +25,7 @@ MAX_CLASSES_SHOWN = 20
 
 def command(
     model: ModelArgument,
-    data: Annotated[Path, typer.Argument(help="Class folders, a CSV of paths and labels, cifar10 or fashion-mnist.")],
+    data: DataArgument,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     page: Annotated[
         Path | None, typer.Option("--html", dir_okay=False, help="Write a page with confusions, mistakes and more.")
@@ -38,8 +39,8 @@ def command(
 ) -> None:
     """Measure a model's accuracy on the test split, else the validation split, else all of DATA.
 
-    Folders and labels are matched to the model's classes by class id or label. Images that the model was trained on
-    are left out.
+    Folders and labels are matched to the model's classes by class id or label. Images that the model was trained on,
+    and classes that it lacks, are left out and counted.
     """
     if page:
         check_output("--html", page, "page", [model, data])
@@ -47,7 +48,7 @@ def command(
         raise ConvserveError("a card states what new images will score; leave out --record or --include-training")
     classifier = Classifier(model, device, engine=engine)
     note(*classifier.notes)
-    dataset = read_dataset(data, classifier.card.class_names)
+    dataset = read_dataset(data, classifier.card.class_names, multi_label=classifier.card.multi_label)
     samples, described = dataset.scoring_samples, dataset.describe(dataset.scoring_split)
     if may_be_training_data(classifier.card, dataset):
         doubt = f"{model} has no fingerprints of its training images, and {data} seems to hold them"
@@ -55,10 +56,7 @@ def command(
             raise DataError(f"{doubt}; record on a folder of other images, under another name")
         note(f"New images may score far lower: {doubt}")
     result = evaluate(classifier, samples, include_training)
-    if result.trained_on:
-        note(left_out_note(result.trained_on))
-    for path, cause in result.unreadable.items():
-        note(f"Left out {path}: {cause}")
+    note(*LeftOut(result.unreadable, result.trained_on, result.missing).notes())
     fields = dataclasses.asdict(result)
     if page:
         from convserve.evaluation.html_report import write_page  # matplotlib is slow to import
@@ -71,7 +69,7 @@ def command(
     if as_json:
         print(json.dumps(fields))
     else:
-        _print_table(result, described)
+        _print_tables(result, described)
 
 
 def _record_if_evidence(classifier: Classifier, found: Accuracy) -> None:
@@ -86,18 +84,22 @@ def _record_if_evidence(classifier: Classifier, found: Accuracy) -> None:
     note(f"Recorded the result in {classifier.path}")
 
 
-def _print_table(result: Evaluation, described: str) -> None:
+def _print_tables(result: Evaluation, described: str) -> None:
     shown, title = [score for score in result.classes if score.images], None
     if len(shown) > MAX_CLASSES_SHOWN:
         title = f"The worst {MAX_CLASSES_SHOWN} of {len(shown)} classes"
         shown = sorted(shown, key=lambda score: score.recall or 0)[:MAX_CLASSES_SHOWN]
-    name, *numbers = CLASS_HEADINGS
-    table = Table(name, *(Column(heading, justify="right") for heading in numbers), title=title, box=box.SIMPLE_HEAD)
-    for score in shown:
-        table.add_row(*map(printable, score.cells()))
-    console().print(table)
-    counts = {"unreadable": len(result.unreadable), "trained on": result.trained_on}
-    left_out = " and ".join(f"{count} {reason}" for reason, count in counts.items() if count)
-    scored = f"{result.images} images of {printable(described)}" + (f" ({left_out} left out)" if left_out else "")
-    print(f"Top-1 {result.top1:.2%}, top-5 {result.top5:.2%} on {scored}")
+    _print_table(formatting.class_rows(result, shown), title)
+    _print_table(formatting.coverage_rows(result))
+    print(printable(formatting.headline(result, described)))
     print(f"Mean confidence {result.confidence:.2%}, calibration error {result.calibration_error:.2%}")
+    for line in formatting.decisions(result):
+        print(line)
+
+
+def _print_table(content: formatting.Rows, title: str | None = None) -> None:
+    (name, *numbers), rows = content
+    table = Table(name, *(Column(heading, justify="right") for heading in numbers), title=title, box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console().print(table)

@@ -5,12 +5,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from convserve.errors import ConvserveError, ModelError
+
+Kind = Literal["model", "page", "embeddings file"]
 
 _PAGE_SIGNATURE = b"""<meta http-equiv="Content-Security-Policy" content="default-src 'none'"""
 
 
-def check_output(option: str, path: Path, kind: Literal["model", "page"], inputs: Iterable[Path | None] = ()) -> None:
+def check_output(option: str, path: Path, kind: Kind, inputs: Iterable[Path | None] = ()) -> None:
     """Raise unless `path` can be written, and is new, empty, or an earlier output of this kind that is no input.
 
     Call it before the work, so that a refusal costs no time either.
@@ -21,7 +25,7 @@ def check_output(option: str, path: Path, kind: Literal["model", "page"], inputs
             raise ConvserveError(f"{option} {path} is {what}; give the name of a file")
         if any(each is not None and each.exists() and each.samefile(path) for each in inputs):
             raise ConvserveError(f"{option} {path} is also an input, which would be lost; choose another name")
-        if path.stat().st_size and not (_is_model if kind == "model" else _is_page)(path):
+        if path.stat().st_size and not _RECOGNISERS[kind](path):
             raise ConvserveError(
                 f"{option} {path} exists and is not a convserve {kind}, so it would be lost; "
                 "choose another name, or remove it first"
@@ -45,3 +49,16 @@ def _is_model(path: Path) -> bool:
 def _is_page(path: Path) -> bool:
     with path.open("rb") as file:
         return _PAGE_SIGNATURE in file.read(2048)
+
+
+def _is_embeddings(path: Path) -> bool:
+    try:
+        rows = np.lib.format.open_memmap(path, "r")
+    except ValueError:
+        return False
+    if rows.dtype != np.float32 or rows.ndim != 2:
+        return False
+    return not (abs(np.linalg.norm(rows[:100], axis=1) - 1) > 1e-4).any()  # the row of an unreadable image is NaN
+
+
+_RECOGNISERS = {"model": _is_model, "page": _is_page, "embeddings file": _is_embeddings}

@@ -17,7 +17,7 @@ PIPE_WIDTH = 100
 
 def command(
     model: Annotated[
-        Path, typer.Argument(help="Any ONNX file.", show_default="the bundled CIFAR-10 model")
+        Path, typer.Argument(help="Any ONNX file, or a run folder.", show_default="the bundled CIFAR-10 model")
     ] = BUNDLED_MODEL,
     size: Annotated[
         str | None, typer.Option("--input", metavar="CxHxW", help="Answer for another input size, such as 3x64x64.")

@@ -44,9 +44,9 @@ class Tradeoff:
         low, high = wilson(self.precision[row], self.independent[row])
         return OperatingPoint(
             confidence=cut,
-            coverage=self.coverage[row],
-            precision=self.precision[row],
-            images=self.images[row],
+            coverage=float(self.coverage[row]),
+            precision=float(self.precision[row]),
+            images=int(self.images[row]),
             interval=(float(low), float(high)),
         )
 
@@ -97,13 +97,13 @@ def describe(cuts: Thresholds) -> list[str]:
     if point := next((each for each in cuts.curve if each.confidence == cuts.accept), None):
         low, high = point.interval
         lines.append(
-            f"Accept from a confidence of {point.confidence:.4g}: {point.coverage:.1%} of {cuts.images:,} held-out "
-            f"images, with a precision of {point.precision:.1%} ({low:.1%} to {high:.1%}) for a target of {target}"
+            f"Accept from a confidence of {cut_text(point.confidence)}: {point.coverage:.1%} of {cuts.images:,} "
+            f"held-out images, with a precision of {point.precision:.1%} ({low:.1%} to {high:.1%}); target {target}"
         )
         if (cuts.shown or 0) < cuts.target:
             lines.append(f"The images are too few to show {target} with a margin for chance; they show {shown:.1%}")
     else:
-        remedy = f"The most that they show is {shown:.1%}; ask for it with `convserve calibrate --target {shown:g}`"
+        remedy = f"The most that they show is {shown:.1%}; ask for it with `--target {shown:g}`"
         lines.append(
             f"No answer will be accepted, as no cut shows a precision of {target} on {cuts.images:,} held-out images"
             + (f". {remedy}" if shown else "")
@@ -111,6 +111,12 @@ def describe(cuts: Thresholds) -> list[str]:
     if cuts.unknown is not None and cuts.unknown_share is not None:
         lines.append(f"Unknown beyond a distance of {cuts.unknown:.3g}: {cuts.unknown_share:.1%} of those images")
     return lines
+
+
+def cut_text(cut: float) -> str:
+    """Rounded down, and with the digits that tell 0.99991 from 0.99998."""
+    digits = 2 + math.ceil(-math.log10(min(max(1 - cut, 1e-7), 0.1)))
+    return f"{math.floor(round(cut * 10**digits, 6)) / 10**digits:.{digits}f}" if cut < 1 else "1"
 
 
 def _best_f1(scores: Floats, present: Bools) -> float:

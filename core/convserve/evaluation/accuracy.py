@@ -1,39 +1,39 @@
-"""Accuracy, precision and recall, confusions and calibration."""
+"""Accuracy, precision and recall, confusions, calibration, and coverage against precision."""
 
-import shutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from convserve.datasets import Sample, class_indices
-from convserve.errors import DataError, ImageError
-from convserve.evaluation.held_out import HeldOut, TrainingImageError
-from convserve.files import replacing
-from convserve.model.card import Accuracy
+from convserve.datasets import Sample, class_indices, truth_matrix
+from convserve.decisions.cuts import Bools, Tradeoff
+from convserve.decisions.intervals import Groups, group_numbers
+from convserve.decisions.rule import Floats, answers
+from convserve.evaluation.scoring import LeftOut, score
+from convserve.evaluation.shares import Interval, Share, mean_interval, share_of
+from convserve.model.card import Accuracy, ModelCard, OperatingPoint, Thresholds
 from convserve.runtime.classifier import Classifier
-from convserve.terminal import progress
 
 CALIBRATION_BINS = 10
 MOST_MISTAKES = 24
-CLASS_HEADINGS = ("Class", "Images", "Precision", "Recall")
 
 
 @dataclass
 class ClassScore:
+    """An interval is None where the images are too few to tell."""
+
     index: int
     label: str
     images: int
     precision: float | None  # None if the model never answers this class
     recall: float | None  # None if the data has none of it
-
-    def cells(self) -> list[str]:
-        """A row under CLASS_HEADINGS."""
-        shares = ("" if share is None else f"{share:.1%}" for share in (self.precision, self.recall))
-        return [self.label, f"{self.images:,}", *shares]
+    answered: int  # the images that were given this class
+    precision_interval: Interval | None
+    recall_interval: Interval | None
+    average_precision: float | None  # multi-label models only
+    average_precision_interval: Interval | None
 
 
 @dataclass
@@ -64,114 +64,163 @@ class Mistake:
 class Evaluation:
     top1: float  # 0 to 1
     top5: float
-    images: int  # those that were scored; the rest are in `unreadable` and `trained_on`
+    balanced: float | None  # the mean recall of the classes that the data has
+    map: float | None  # multi-label models only: the mean average precision
+    exact: float | None  # multi-label models only: the share of images with every label right
+    unknown: float | None  # the share of unknown images, if the model tells them
+    intervals: dict[str, Interval | None]  # 95%, of each figure above that is not None; None if too few to tell
+    images: int  # those that were scored; the rest are in `unreadable`, `trained_on` and `missing`
+    groups: int  # how many are left of those if near-duplicates count once
     confidence: float  # the mean probability of the top class
     calibration_error: float  # the mean gap between confidence and top-1, over the images of all bins
+    accepted: OperatingPoint | None  # at the model's own cut, if that accepts any image
+    coverage: list[OperatingPoint]  # from the strictest cut to the loosest
     classes: list[ClassScore]  # those that are in the data or among the answers
-    confusion: list[Confusion]  # the cells of the matrix that are not 0
+    confusion: list[Confusion]  # the cells of the matrix that are not 0; a multi-label model has none
     calibration: list[Bin]
     mistakes: list[Mistake]  # the most confident ones
     unreadable: dict[str, str]  # path -> cause
     trained_on: int  # images that were left out, as the model was trained on them
+    missing: dict[str, int]  # a class that was left out, as the model lacks it -> its images
 
     def accuracy(self, data: str) -> Accuracy:
-        return Accuracy(top1=self.top1, images=self.images, data=data, confidence=self.confidence)
-
-
-class _Outcome(NamedTuple):
-    path: Path
-    truth: int
-    answer: int
-    confidence: float
-    place: int  # how many classes rank above the truth
+        return Accuracy(
+            top1=self.top1,
+            images=self.images,
+            data=data,
+            confidence=self.confidence,
+            interval=self.intervals["top1"],
+            balanced=self.balanced,
+            map=self.map,
+        )
 
 
 def evaluate(classifier: Classifier, samples: Sequence[Sample], include_training: bool = False) -> Evaluation:
     """Score the samples that the model was not trained on. An unreadable file is named, and is not scored."""
-    truths, labels = class_indices(samples, classifier.card), classifier.card.labels
-    rows = classifier.score([sample.source for sample in samples], HeldOut(classifier.card, include_training).pixels)
-    outcomes, unreadable, trained_on = [], {}, 0
-    for row, sample, truth in zip(progress(rows, len(samples), "Evaluating"), samples, truths, strict=True):
-        if isinstance(row, TrainingImageError):
-            trained_on += 1
-        elif isinstance(row, ImageError):
-            unreadable[str(sample.path)] = str(row)
-        else:
-            answer = int(row.argmax())
-            place = np.count_nonzero(row > row[truth]) + np.count_nonzero(row[:truth] == row[truth])
-            outcomes.append(_Outcome(sample.path, truth, answer, float(row[answer]), int(place)))
-    if not outcomes and trained_on:
-        raise DataError(
-            f"the model was trained on all {trained_on:,} of these images, so they cannot show how it does on new "
-            "ones; give other images, or add --include-training"
-        )
-    if not outcomes:
-        path, cause = next(iter(unreadable.items()))
-        raise DataError(f"none of the {len(samples)} files can be read; {path}: {cause}")
+    scored, outputs, left_out = score(classifier, samples, include_training)
+    return summarise(classifier.card, scored, outputs.probabilities, distances=outputs.distance, left_out=left_out)
 
-    count, bins = len(outcomes), _calibration(outcomes)
-    cells = Counter((outcome.truth, outcome.answer) for outcome in outcomes)
-    wrong = sorted((outcome for outcome in outcomes if outcome.place), key=lambda outcome: -outcome.confidence)
+
+def summarise(
+    card: ModelCard,
+    samples: Sequence[Sample],
+    probabilities: Floats,
+    groups: Groups = None,
+    distances: Floats | None = None,
+    left_out: LeftOut | None = None,
+) -> Evaluation:
+    """From [N, classes] probabilities and [N] distances, a row for each sample. `groups` defaults to the samples'."""
+    probabilities, cuts = np.asarray(probabilities, np.float32), card.thresholds or Thresholds()
+    numbers = group_numbers([sample.group for sample in samples] if groups is None else groups, len(samples))
+    truths, given = truths_of(samples, card), answers(card, probabilities)
+    top, confidence = probabilities.argmax(axis=1), probabilities.max(axis=1).astype(float)
+    places = _places(probabilities, truths)
+    rightly_bare = ~(truths | given).any(axis=1)  # an image that has no label, and is given none
+    far = None if distances is None or cuts.unknown is None else distances > cuts.unknown
+    hits = {
+        "top1": (places < 1) | rightly_bare,
+        "top5": (places < 5) | rightly_bare,
+        "exact": (given == truths).all(axis=1) if card.multi_label else None,
+        "unknown": far,
+    }
+    parts = {name: [share] for name, each in hits.items() if each is not None and (share := share_of(each, numbers))}
+    classes, parts["balanced"], parts["map"] = _classes(card, probabilities, truths, given, numbers)
+    figures = {name: float(np.mean([share.value for share in shares])) for name, shares in parts.items() if shares}
+    bins, tradeoff = _calibration(confidence, places < 1), Tradeoff(card, probabilities, truths, numbers, far)
+    cells = Counter(() if card.multi_label else zip(truths.argmax(axis=1).tolist(), top.tolist(), strict=True))
     return Evaluation(
-        top1=(count - len(wrong)) / count,
-        top5=sum(outcome.place < 5 for outcome in outcomes) / count,
-        images=count,
-        confidence=sum(outcome.confidence for outcome in outcomes) / count,
-        calibration_error=sum(each.images * abs(each.confidence - each.top1) for each in bins) / count,
-        classes=_classes(outcomes, labels),
+        top1=figures["top1"],
+        top5=figures["top5"],
+        balanced=figures.get("balanced"),
+        map=figures.get("map"),
+        exact=figures.get("exact"),
+        unknown=figures.get("unknown"),
+        intervals={name: mean_interval(parts[name]) for name in figures},
+        images=len(samples),
+        groups=int(numbers.max()) + 1,
+        confidence=float(confidence.mean()),
+        calibration_error=sum(each.images * abs(each.confidence - each.top1) for each in bins) / len(samples),
+        accepted=tradeoff.at(cuts.accept),
+        coverage=tradeoff.curve(cuts.accept),
+        classes=classes,
         confusion=[Confusion(*cell, images) for cell, images in sorted(cells.items())],
         calibration=bins,
-        mistakes=[
-            Mistake(str(each.path), labels[each.truth], labels[each.answer], each.confidence)
-            for each in wrong[:MOST_MISTAKES]
-        ],
-        unreadable=unreadable,
-        trained_on=trained_on,
+        mistakes=_mistakes(card, samples, probabilities, truths, given),
+        **vars(left_out or LeftOut()),
     )
 
 
-def record(classifier: Classifier, accuracy: Accuracy) -> None:
-    """Write `accuracy` into the card of the file that `classifier` was loaded from."""
-    import onnx  # slow to import, and plain scoring does without
-
-    from convserve.model.file import save_model
-
-    path = classifier.path.resolve()  # a link stays a link
-    model = onnx.load_model_from_string(path.read_bytes())
-    if not classifier.file_is_unchanged():
-        raise DataError(f"{classifier.path} changed while it was being scored, so nothing was recorded; run this again")
-    card = classifier.card.model_copy(update={"accuracy": accuracy})
-    with replacing(path) as draft:
-        save_model(model, card, draft)
-        shutil.copymode(path, draft)
+def truths_of(samples: Sequence[Sample], card: ModelCard) -> Bools:
+    """[samples, classes]."""
+    if not card.multi_label:
+        class_indices(samples, card)  # refuses an image that has not exactly one label
+    return truth_matrix(samples, card)
 
 
-def _classes(outcomes: list[_Outcome], labels: list[str]) -> list[ClassScore]:
-    present = Counter(outcome.truth for outcome in outcomes)
-    answered = Counter(outcome.answer for outcome in outcomes)
-    right = Counter(outcome.truth for outcome in outcomes if outcome.answer == outcome.truth)
-    return [
-        ClassScore(
-            index,
-            labels[index],
-            present[index],
-            precision=right[index] / answered[index] if answered[index] else None,
-            recall=right[index] / present[index] if present[index] else None,
+def average_precision(scores: Floats, present: Bools) -> float:
+    """The mean, over the images that have a label, of the precision at a threshold that just lets each pass."""
+    every, found = np.sort(-scores), np.sort(-scores[present])
+    return float(np.mean(np.searchsorted(found, found, "right") / np.searchsorted(every, found, "right")))
+
+
+def _places(probabilities: Floats, truths: Bools) -> NDArray[np.float64]:
+    """How many classes rank above each image's likeliest true one. Equal probabilities keep the labels' order."""
+    best = np.where(truths, probabilities, -1).argmax(axis=1, keepdims=True)
+    level, earlier = np.take_along_axis(probabilities, best, axis=1), np.arange(truths.shape[1]) < best
+    above = (probabilities > level) | ((probabilities == level) & earlier)
+    return np.where(truths.any(axis=1), above.sum(axis=1), np.inf)
+
+
+def _classes(
+    card: ModelCard, probabilities: Floats, truths: Bools, given: Bools, groups: NDArray[np.int64]
+) -> tuple[list[ClassScore], list[Share], list[Share]]:
+    """Each class's scores, and the recalls and average precisions among them."""
+    classes, recalls, averages = [], [], []
+    for index in np.flatnonzero((truths | given).any(axis=0)).tolist():
+        present, answered = truths[:, index], given[:, index]
+        recall, precision = share_of(answered[present], groups[present]), share_of(present[answered], groups[answered])
+        average = None
+        if recall:
+            recalls.append(recall)
+            if card.multi_label:
+                averages.append(average := recall._replace(value=average_precision(probabilities[:, index], present)))
+        classes.append(
+            ClassScore(
+                index,
+                card.labels[index],
+                int(present.sum()),
+                precision=precision and precision.value,
+                recall=recall and recall.value,
+                answered=int(answered.sum()),
+                precision_interval=precision and precision.interval,
+                recall_interval=recall and recall.interval,
+                average_precision=average and average.value,
+                average_precision_interval=average and average.interval,
+            )
         )
-        for index in sorted(present | answered)
-    ]
+    return classes, recalls, averages
 
 
-def _calibration(outcomes: list[_Outcome]) -> list[Bin]:
-    bins: list[list[_Outcome]] = [[] for _ in range(CALIBRATION_BINS)]
-    for outcome in outcomes:
-        bins[min(int(outcome.confidence * CALIBRATION_BINS), CALIBRATION_BINS - 1)].append(outcome)
+def _calibration(confidence: NDArray[np.float64], right: Bools) -> list[Bin]:
+    tenths = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
+    members = (tenths == tenth for tenth in np.unique(tenths))
+    return [Bin(int(held.sum()), float(confidence[held].mean()), float(right[held].mean())) for held in members]
+
+
+def _mistakes(
+    card: ModelCard, samples: Sequence[Sample], probabilities: Floats, truths: Bools, given: Bools
+) -> list[Mistake]:
+    """A mistake's probability is that of the surest wrong yes, or for a multi-label model of a wrong no too."""
+    wrong = np.flatnonzero((given != truths).any(axis=1))
+    sureness = np.where(given[wrong], probabilities[wrong], 1 - probabilities[wrong] if card.multi_label else 0)
+    surest = (sureness * (given != truths)[wrong]).max(axis=1)
+
+    def names(row: Bools) -> str:
+        return ", ".join(card.labels[index] for index in np.flatnonzero(row)) or "no label"
+
     return [
-        Bin(
-            len(held),
-            sum(each.confidence for each in held) / len(held),
-            sum(not each.place for each in held) / len(held),
+        Mistake(
+            str(samples[wrong[each]].path), names(truths[wrong[each]]), names(given[wrong[each]]), float(surest[each])
         )
-        for held in bins
-        if held
+        for each in np.argsort(-surest, kind="stable")[:MOST_MISTAKES]
     ]

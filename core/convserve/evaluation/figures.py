@@ -1,7 +1,7 @@
 """The evaluation page's charts and images."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -9,8 +9,11 @@ from matplotlib.ticker import PercentFormatter
 from numpy.typing import NDArray
 from PIL import Image
 
-from convserve.html import Chart
+from convserve.datasets import Sample
+from convserve.html import Chart, Gallery, Thumbnail
 from convserve.imaging.decode import Pixels
+from convserve.imaging.preprocess import to_pixels
+from convserve.model.card import ResizeRule
 
 Curve = Sequence[tuple[float, float]]
 
@@ -39,6 +42,16 @@ def thumbnail(pixels: Pixels) -> bytes:
     file = io.BytesIO()
     image.save(file, "PNG")
     return file.getvalue()
+
+
+def gallery(rule: ResizeRule, captioned: Iterable[tuple[Sample, str, str]]) -> Gallery:
+    """Each sample as the model sees it, over its title, its caption and its file's name."""
+    return Gallery(
+        [
+            Thumbnail(thumbnail(to_pixels(sample.source, rule)), title, caption, str(sample.path))
+            for sample, title, caption in captioned
+        ]
+    )
 
 
 def filter_image(weights: NDArray[np.float32]) -> bytes:

@@ -5,12 +5,14 @@ from pathlib import Path
 
 from convserve.datasets import Sample
 from convserve.errors import UnavailableViewError
-from convserve.evaluation.accuracy import CLASS_HEADINGS, Evaluation
-from convserve.evaluation.figures import filter_image, line_chart, thumbnail
+from convserve.evaluation import formatting
+from convserve.evaluation.accuracy import Evaluation
+from convserve.evaluation.figures import filter_image, gallery, line_chart
 from convserve.evaluation.shifts import Shift, shift_survival
 from convserve.explain.inspector import Inspector
 from convserve.html import Section, Table, write_html
-from convserve.imaging.preprocess import to_pixels
+from convserve.model.card import ModelCard
+from convserve.model.paths import RUN_MODEL
 from convserve.runtime.classifier import Classifier
 
 MOST_MATRIX_CLASSES = 30
@@ -19,38 +21,59 @@ MOST_FILTERS = 96
 
 def write_page(
     path: Path,
-    classifier: Classifier,
+    model: Classifier | ModelCard,
     samples: Sequence[Sample],
     result: Evaluation,
     data: str,
     first: Sequence[Section] = (),
 ) -> list[Shift]:
-    """Write the page for `result`, with the sections `first` on top, and return the shift test that it runs."""
+    """Write the page for `result`, with the sections `first` on top, and return the shift test that it runs.
+
+    With only a card, nothing is run, and the page has neither the shift test nor the filters.
+    """
+    classifier, card = (model, model.card) if isinstance(model, Classifier) else (None, model)
     readable = [sample for sample in samples if str(sample.path) not in result.unreadable]
-    sources = {str(sample.path): sample.source for sample in readable}
-    shifts = shift_survival(classifier, readable)
+    by_path = {str(sample.path): sample for sample in readable}
+    shifts = shift_survival(classifier, readable) if classifier else []
     curve = {"this model": [(each.confidence, each.top1) for each in result.calibration]}
-    filters_caption, filters = _filters(classifier)
+    mistakes = (
+        (by_path[each.path], each.answer, f"{each.probability:.1%} sure; labelled {each.truth}")
+        for each in result.mistakes
+    )
     write_html(
         path,
         Path(__file__).with_suffix(".html"),
-        model=classifier.path.name,
+        model=classifier.path.name if classifier else RUN_MODEL,
         data=data,
         result=result,
+        headline=formatting.headline(result, data),
         first=first,
         matrix=_matrix(result) if len(result.classes) <= MOST_MATRIX_CLASSES else None,
         confusions=_largest_confusions(result),
-        classes=Table(CLASS_HEADINGS, [score.cells() for score in result.classes]),
-        mistakes=[
-            (each, Path(each.path).name, thumbnail(to_pixels(sources[each.path], classifier.card.resize)))
-            for each in result.mistakes
-        ],
+        classes=Table(*formatting.class_rows(result, result.classes)),
+        coverage=_coverage(result),
+        mistakes=gallery(card.resize, mistakes),
         calibration=line_chart(curve, "probability of the top class", "share right", percent=True, ideal=True),
-        shifts=_shifts(shifts),
-        filters_caption=filters_caption,
-        filters=filters,
+        shifts=_shifts(shifts) if shifts else None,
+        filters=_filters(classifier) if classifier else None,
     )
     return shifts
+
+
+def _coverage(result: Evaluation) -> Section:
+    title = "Coverage against precision"
+    if not result.coverage:
+        return Section(title, ["Every image is unknown, so no cut accepts any."])
+    caption = "If the answers from some confidence up are accepted: their share of the images, and how many are right."
+    curves = {
+        "precision": [(100 * point.coverage, point.precision) for point in result.coverage],
+        "lower end of its 95% interval": [(100 * point.coverage, point.interval[0]) for point in result.coverage],
+    }
+    if result.accepted:
+        curves["the model's cut"] = [(100 * result.accepted.coverage, result.accepted.precision)]
+    chart = line_chart(curves, "coverage, %", "precision", percent=True)
+    sentences = (f"{line}." for line in formatting.decisions(result))
+    return Section(title, [caption, *sentences, chart, Table(*formatting.coverage_rows(result))])
 
 
 def _matrix(result: Evaluation) -> list[list[int]]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from convserve.datasets import Sample
+from convserve.decisions.rule import answers
 from convserve.imaging.decode import Pixels
 from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ResizeRule
@@ -21,7 +22,7 @@ _DIRECTIONS = ((0, 1), (1, 0), (0, -1), (-1, 0))
 class Shift:
     pixels: int  # of the model's input
     images: int
-    unchanged: float  # the share that keeps its top class
+    unchanged: float  # the share that keeps its top class, or all its labels
 
 
 def images_tried(rule: ResizeRule) -> int:
@@ -38,8 +39,8 @@ def shift_survival(classifier: Classifier, samples: Sequence[Sample]) -> list[Sh
         pixels = to_pixels(chosen[position].source, rule)
         down, right = _DIRECTIONS[position % len(_DIRECTIONS)]
         views = [_moved(pixels, down * distance, right * distance) for distance in (0, *DISTANCES_PX)]
-        still, *moved = classifier.run(np.array(views)).argmax(axis=1)
-        return [answer == still for answer in moved]
+        still, *moved = answers(classifier.card, classifier.run(np.array(views)))
+        return [np.array_equal(answer, still) for answer in moved]
 
     with ThreadPoolExecutor(classifier.cores) as pool:
         shares = np.mean(list(pool.map(survives, range(len(chosen)))), axis=0).tolist()

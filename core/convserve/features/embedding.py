@@ -14,7 +14,6 @@ _LAYERS = ("Conv", "Gemm", "MatMul")  # as parts of operators' names, which cove
 # What may stand between the joining of several features and the head.
 _FEATURE_WISE = {"Add", "Sub", "Mul", "Div", "BatchNormalization", "Cast", "Dropout", "Flatten", "Identity", "Reshape"}
 _FEATURE_WISE |= {"QuantizeLinear", "DequantizeLinear"}
-_PROBE_IMAGES = 2
 
 
 def add_embedding(model: onnx.ModelProto) -> int | None:
@@ -29,11 +28,12 @@ def add_embedding(model: onnx.ModelProto) -> int | None:
     if not (names := list(dict.fromkeys(_Network(model).candidates()))):
         return None
     # Shape inference stops at other vendors' operators, and at shapes that the graph computes.
-    size = [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim[1:]]
+    images, *size = (dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim)
+    images = images or 2  # an open batch
     session = open_session(extract(model, names).SerializeToString())
-    tensors = session.run(None, {INPUT_NAME: np.zeros((_PROBE_IMAGES, *size), np.uint8)})
+    tensors = session.run(None, {INPUT_NAME: np.zeros((images, *size), np.uint8)})
     for name, tensor in zip(names, tensors, strict=True):
-        if tensor.dtype.kind != "f" or tensor.shape[:1] != (_PROBE_IMAGES,):
+        if tensor.dtype.kind != "f" or tensor.shape[:1] != (images,):
             continue
         flat = tensor[0].size == max(tensor.shape[1:], default=1)
         axes = None if flat else {3: (1,), 4: (2, 3)}.get(tensor.ndim)  # tokens, or a convolution's input

@@ -37,8 +37,9 @@ class Branch:
         """Make the last node's result the output, which has `shape` for each image."""
         _rename(self._graph, self._output, f"{self._output}/source")  # another tool may have used the name
         self._graph.node[-1].output[0] = self._output
-        batch = self._graph.input[0].type.tensor_type.shape.dim[0].dim_param or None
-        self._graph.output.append(helper.make_tensor_value_info(self._output, onnx.TensorProto.FLOAT, [batch, *shape]))
+        batch = self._graph.input[0].type.tensor_type.shape.dim[0]
+        dims = [batch.dim_value or batch.dim_param or None, *shape]
+        self._graph.output.append(helper.make_tensor_value_info(self._output, onnx.TensorProto.FLOAT, dims))
 
 
 def keep_outputs(model: onnx.ModelProto, names: Sequence[str] = (OUTPUT_NAME,)) -> None:

@@ -37,9 +37,22 @@ class Chart:
 
 
 @dataclass(frozen=True)
+class Thumbnail:
+    png: bytes
+    title: str
+    caption: str
+    path: str  # of the image's file; its name is shown
+
+
+@dataclass(frozen=True)
+class Gallery:
+    thumbnails: Sequence[Thumbnail]
+
+
+@dataclass(frozen=True)
 class Section:
     title: str
-    blocks: Sequence[str | Table | Chart]  # a string is a paragraph of plain text
+    blocks: Sequence[str | Table | Chart | Gallery]  # a string is a paragraph of plain text
 
 
 def write_html(path: Path, template: Path, /, **values: object) -> None:
@@ -53,6 +66,7 @@ def write_html(path: Path, template: Path, /, **values: object) -> None:
         lstrip_blocks=True,
     )
     environment.filters["data_uri"] = lambda data, kind: f"data:{kind};base64,{base64.b64encode(data).decode()}"
+    environment.filters["file_name"] = lambda path: Path(path).name
     page = environment.get_template(template.name).render(values)
     with replacing(path) as draft:
         draft.write_text(page, "utf-8")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, computed_field, model_validator
@@ -51,14 +52,15 @@ class Accuracy(BaseModel):
     map: float | None = Field(default=None, description="Mean average precision, for a multi-label model.")
 
 
-class OperatingPoint(BaseModel):
-    """What the held-out images give if answers from this confidence up are accepted."""
+@dataclass
+class OperatingPoint:
+    """What held-out images give if the answers from this confidence up are accepted."""
 
     confidence: float
-    coverage: float = Field(description="Share of the images that are accepted.")
-    precision: float = Field(description="Share of the accepted answers that are right.")
-    images: int = Field(description="How many are accepted.")
-    interval: tuple[float, float] = Field(description="95% interval of `precision`.")
+    coverage: float  # the share of the images that are accepted
+    precision: float  # the share of the accepted answers that are right
+    images: int  # how many are accepted
+    interval: tuple[float, float]  # 95%, of `precision`
 
 
 class Thresholds(BaseModel):

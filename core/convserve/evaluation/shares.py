@@ -1,0 +1,44 @@
+"""A measured share, with the count and the interval without which it is not stated."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from convserve.decisions.intervals import wilson
+
+Interval = tuple[float, float]
+
+FEWEST_TO_TELL = 10  # independent images
+TOO_FEW = "too few to tell"
+
+
+class Share(NamedTuple):
+    value: float
+    independent: int  # the groups of near-duplicates that it was measured on
+
+    @property
+    def interval(self) -> Interval | None:
+        """95%. None if the images are too few to tell."""
+        return mean_interval([self])
+
+
+def share_of(hits: NDArray[np.bool_], groups: NDArray[np.int64]) -> Share | None:
+    return Share(float(hits.mean()), len(np.unique(groups))) if len(hits) else None
+
+
+def mean_interval(shares: Sequence[Share]) -> Interval | None:
+    """Of the mean of shares, by adding the squared widths of their own intervals (Zou and Donner's method)."""
+    if sum(share.independent for share in shares) < FEWEST_TO_TELL:
+        return None
+    values, counts = np.transpose(shares)
+    below, above = (float(np.linalg.norm(end - values)) / len(shares) for end in wilson(values, counts))
+    return float(values.mean()) - below, float(values.mean()) + above
+
+
+def stated(value: float | None, interval: Interval | None, digits: int = 1) -> str:
+    """As "97.6% (95.1 to 98.9)". Empty if there is no value."""
+    if value is None or interval is None:
+        return "" if value is None else TOO_FEW
+    return f"{value:.{digits}%} ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})"
