@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from convserve.runtime.openvino_library import operators
 from convserve.runtime.outputs import Floats
@@ -52,7 +53,7 @@ def fold_stem(graph: Any) -> None:
         planes = ops.transpose(ops.reshape(rows, [0, height, -1, across * channels], True), _CHANNELS_FIRST)
         weight = np.moveaxis(weight.reshape(*weight.shape[:3], columns, across), 4, 1)
         weight = weight.reshape(len(weight), across * channels, -1, columns)
-        folded = ops.convolution(planes, weight, [down, 1], [top, left], [bottom, right], [1, 1])
+        folded = ops.convolution(planes, _weights(weight), [down, 1], [top, left], [bottom, right], [1, 1])
         conv.output(0).replace(folded.output(0))
 
 
@@ -62,7 +63,7 @@ def transpose_weights(graph: Any) -> None:
     for node in graph.get_ordered_ops():
         weight = _constant(node, 1) if node.get_type_name() == "MatMul" and not node.get_transpose_b() else None
         if weight is not None and weight.ndim == 2 and weight.dtype == np.float32:
-            product = ops.matmul(node.input_value(0), np.ascontiguousarray(weight.T), node.get_transpose_a(), True)
+            product = ops.matmul(node.input_value(0), _weights(weight.T), node.get_transpose_a(), True)
             node.output(0).replace(product.output(0))
 
 
@@ -81,12 +82,13 @@ def _winograd(planes: Any, weight: Floats) -> Any:
 
     def product(row: int, column: int) -> Any:
         (top, bottom), (left, right) = _INPUT_PLACES[row], _INPUT_PLACES[column]
-        signs = np.tile(np.outer(_INPUT_SIGNS[row], _INPUT_SIGNS[column]), (weight.shape[1], 1, 1, 1, 1))
+        signs = _weights(np.tile(np.outer(_INPUT_SIGNS[row], _INPUT_SIGNS[column]), (weight.shape[1], 1, 1, 1, 1)))
         # A tile's 4x4 inputs begin one place before it, and the padding moves the 2x2 kernel to the places it needs.
         pads, dilations = ([1 - top, 1 - left], [bottom - 2, right - 2]), [bottom - top, right - left]
-        mixed = ops.group_convolution(planes, signs.astype(np.float32), [2, 2], *pads, dilations)
+        mixed = ops.group_convolution(planes, signs, [2, 2], *pads, dilations)
         taps = np.outer(_WEIGHT_TRANSFORM[row], _WEIGHT_TRANSFORM[column])
-        return ops.convolution(mixed, np.tensordot(weight, taps)[..., None, None], [1, 1], [0, 0], [0, 0], [1, 1])
+        transformed = _weights(np.einsum("oiyx,yx->oi", weight, taps)[..., None, None])
+        return ops.convolution(mixed, transformed, [1, 1], [0, 0], [0, 0], [1, 1])
 
     columns = zip(*(_two_outputs([product(row, column) for row in range(4)]) for column in range(4)), strict=True)
     quarters = [quarter for row in columns for quarter in _two_outputs(row)]
@@ -109,6 +111,11 @@ def _convolutions(graph: Any) -> list[tuple[Any, Floats]]:
         and node.get_output_element_type(0).get_type_name() == "f32"
         and (weight := _constant(node, 1)) is not None
     ]
+
+
+def _weights(values: NDArray[Any]) -> Any:
+    """An operator that is given a bare array copies it by way of a Python list, which is twenty times slower."""
+    return operators().constant(np.ascontiguousarray(values, np.float32))
 
 
 def _constant(node: Any, index: int) -> Any:
