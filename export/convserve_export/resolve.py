@@ -69,7 +69,7 @@ def _load(source: str, given: ExportSpec, weights_file: Path | None, key: str | 
         _refuse("a training run", weights=weights_file, **flags, **vars(given))
         run: TorchSource = entry_points(group="convserve.export")["run"].load()(Path(source))  # training's own reader
         return run
-    if is_folder or (re.fullmatch(r"[^:]*/[^:]*", source) and not source.startswith(("timm/", "torchvision/"))):
+    if is_folder or (re.fullmatch(r"[^:(]*/[^:(]*", source) and not source.startswith(("timm/", "torchvision/"))):
         if not is_timm(source):
             from convserve_export.from_torch.transformers import load_transformers
 

@@ -1,6 +1,5 @@
 """Networks that the user trained: one that their own code builds, or a torchvision architecture."""
 
-import ast
 import contextlib
 import importlib
 import importlib.util
@@ -9,13 +8,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import torch
 import torchvision  # type: ignore[import-untyped]
 from torch import nn
 
 from convserve.errors import ModelError
+from convserve_export.from_torch.calls import parse_call
 from convserve_export.from_torch.source import TorchSource
 from convserve_export.from_torch.timm import with_imagenet_ids
 from convserve_export.from_torch.weights import Weights
@@ -27,7 +26,7 @@ _INCEPTIONS = {"googlenet": ("aux1.", "aux2."), "inception_v3": ("AuxLogits.",)}
 
 def load_own(place: str, call: str, given: ExportSpec, weights: Weights | None) -> TorchSource:
     """`place` is a Python file or a module's name. `call` is a class, function or network in it: `Net(width=2)`."""
-    name, arguments, options = _parse_call(call)
+    name, arguments, options = parse_call(call)
     title = f"{Path(place).name}:{name}"
     given.resolve(title, {})  # a missing option should show before anyone's code runs
 
@@ -53,7 +52,7 @@ def load_own(place: str, call: str, given: ExportSpec, weights: Weights | None) 
 
 def load_torchvision(call: str, given: ExportSpec, weights: Weights | None) -> TorchSource:
     """`call` is `resnet18`, or `resnet18(...)` with arguments. Without `weights`, torchvision's own are downloaded."""
-    name, arguments, options = _parse_call(call)
+    name, arguments, options = parse_call(call)
     title = f"torchvision/{name}"
     if name not in torchvision.models.list_models(torchvision.models) or arguments:
         raise ModelError(f"{call} is not a torchvision classifier; those look like torchvision/resnet18")
@@ -72,30 +71,23 @@ def load_torchvision(call: str, given: ExportSpec, weights: Weights | None) -> T
             network = torchvision.models.get_model(name, weights=pretrained, **options)
         return TorchSource.of(network, given, published, title, {"source": f"{title}, {pretrained.name}"})
 
-    published = weights.training_args.stated().merge(published)
-    defaults = {"num_classes": len(given.merge(published).resolve(title, {})[0].labels)}
+    published = weights.training_args(given).stated().merge(published)
+    classes, unused = len(given.merge(published).resolve(title, {})[0].labels), _INCEPTIONS.get(name, ())
     if name in _INCEPTIONS:
         if "transform_input" not in options:
             raise ModelError(
                 f"write '{title}(transform_input=True)' if training began from torchvision's weights, "
                 "and False if it began from scratch; the weights do not show which"
             )
-        defaults |= {"aux_logits": False, "init_weights": False}
-    with _users_code(title):
-        network = torchvision.models.get_model(name, **defaults | options)
-    source = TorchSource.of(network, given, published, title, {"source": title})
-    return weights.load_into(source, _INCEPTIONS.get(name, ()))
+        options = {"aux_logits": False, "init_weights": False} | options
 
+    def build(outputs: int) -> nn.Module:
+        with _users_code(title):
+            network: nn.Module = torchvision.models.get_model(name, **{"num_classes": outputs} | options)
+        return network
 
-def _parse_call(text: str) -> tuple[str, list[Any], dict[str, Any]]:
-    try:
-        call = ast.parse(text if "(" in text else f"{text}()", mode="eval").body
-        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name):
-            options = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
-            return call.func.id, list(map(ast.literal_eval, call.args)), options
-    except (SyntaxError, ValueError):
-        pass
-    raise ModelError(f"{text!r} is not a name, or a call with plain values such as Net(num_classes=5)")
+    source = TorchSource.of(weights.build_network(build, classes, unused), given, published, title, {"source": title})
+    return weights.load_into(source, unused)
 
 
 def _import(place: str) -> ModuleType:

@@ -1,10 +1,19 @@
 """The options that timm's and torchvision's training scripts save in a checkpoint, under `args`."""
 
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, PositiveInt, ValidationError
 
+from convserve.errors import ModelError
 from convserve_export.spec import ExportSpec, crop_fraction
+
+# For each argument, the field of ExportSpec that replaces it. The option has the same name.
+_REPLACED_BY = {
+    **dict.fromkeys(("input_size", "img_size", "val_crop_size"), "size"),
+    **dict.fromkeys(("crop_pct", "val_resize_size"), "crop_fraction"),
+    **{"mean": "mean", "std": "std"},
+}
 
 
 class TrainingArgs(BaseModel):
@@ -19,12 +28,27 @@ class TrainingArgs(BaseModel):
     mean: list[float] | None = None
     std: list[float] | None = None
     crop_pct: float | None = None
+    task: Any = None
     gp: str | None = None
     bn_eps: float | None = None
     model_kwargs: dict[str, Any] | None = None
     # torchvision's
     val_crop_size: PositiveInt | None = None
     val_resize_size: PositiveInt | None = None
+
+    @classmethod
+    def of(cls, args: dict[Any, Any], given: ExportSpec, path: Path) -> Self:
+        """Other scripts use these names in other senses. An unreadable value needs the option that replaces it."""
+        try:
+            return cls.model_validate(args)
+        except ValidationError as error:
+            unreadable = dict.fromkeys(str(fault["loc"][0]) for fault in error.errors())
+        for name in unreadable:
+            field = _REPLACED_BY.get(name)
+            if not (field and getattr(given, field)):
+                remedy = f"add --{field.replace('_', '-')}" if field else "save the checkpoint without its args"
+                raise ModelError(f"cannot use {name}={args[name]!r} among the args in {path}; {remedy}")
+        return cls.model_validate(args | unreadable)
 
     @property
     def are_timms(self) -> bool:
@@ -44,6 +68,7 @@ class TrainingArgs(BaseModel):
             filter=self.interpolation or None,
             mean=self.mean,
             std=self.std,
+            multi_label=self.task == "multilabel",
         )
 
     def timm_options(self) -> dict[str, Any]:

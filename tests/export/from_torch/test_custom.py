@@ -97,6 +97,9 @@ def test_a_module_and_its_weights_become_a_model_file(code, tmp_path, monkeypatc
         ("compiled.pt", lambda state: prefixed("_orig_mod.", state)),
         ("lightning.ckpt", lambda state: {"state_dict": prefixed("model.", state) | {"loss.weight": torch.ones(3)}}),
         ("run.tar", lambda state: {"model": state, "args": argparse.Namespace(), "adam": {0: {"m": torch.ones(1)}}}),
+        ("thop.pt", lambda state: state | {"total_ops": torch.ones(1), "body.0.0.total_params": torch.ones(1)}),
+        ("torchstat.pt", lambda state: state | {"head.MAdd": torch.ones(1), "head.input_shape": torch.ones(3)}),
+        ("listed.pt", lambda state: [state, {"lr": 0.1}, 7]),
         ("scored.pt", lambda state: {"model": state, "best": np.float64(0.9), "losses": np.ones(2, np.float32)}),
     ],
 )
@@ -162,6 +165,13 @@ def test_a_torchvision_architecture_takes_its_classes_from_the_labels(tmp_path):
         load_torchvision("squeezenet1_1", ExportSpec(labels=GIVEN.labels), weights)
     with pytest.raises(ModelError, match="not a torchvision classifier"):
         load_torchvision("fcn_resnet50", GIVEN, weights)
+
+
+def test_two_classes_may_have_one_logit(tmp_path):
+    state = torchvision.models.squeezenet1_1(num_classes=1).state_dict()
+    given = ExportSpec(labels=Labels(["good", "bad"]), mean=[0.5], std=[0.5])
+    source = load_torchvision("squeezenet1_1", given, Weights(saved(tmp_path / "w.pt", state)))
+    torch.testing.assert_close(source.network.state_dict(), state)
 
 
 def test_torchvisions_training_script_states_its_resize_rule(tmp_path):

@@ -41,9 +41,56 @@ def test_a_thousand_classes_are_not_taken_for_imagenet(tmp_path):
         load_timm(published(tmp_path, classes=1000))
 
 
-def test_preprocessing_that_cannot_be_reproduced_is_refused(tmp_path):
-    with pytest.raises(ModelError, match="cannot reproduce the preprocessing"):
-        load_timm(published(tmp_path, preprocessing={"crop_mode": "border"}, label_names=["a", "b"]))
+@pytest.mark.parametrize(
+    ("config", "option", "given"),
+    [
+        ({"crop_mode": "border"}, "--resize", {"resize": "pad"}),
+        ({"crop_pct": 1.15}, "--crop-fraction", {"crop_fraction": 1}),
+        ({"interpolation": "nearest"}, "--filter", {"filter": "bilinear"}),
+    ],
+)
+def test_preprocessing_that_cannot_be_reproduced_needs_an_option(tmp_path, config, option, given):
+    name = published(tmp_path, preprocessing=config, label_names=["a", "b"])
+    with pytest.raises(ModelError, match=f"cannot reproduce the preprocessing.*{option} is"):
+        load_timm(name)
+    assert given.items() <= vars(ExportSpec.of(load_timm(name, ExportSpec(**given)).card.resize)).items()
+
+
+@pytest.mark.parametrize("name", ["hf-hub:timm/test_resnet.next_in1k", "timm/test_resnet.next_in1k"])
+def test_a_tag_that_this_timm_does_not_list_comes_from_the_hub(tmp_path, monkeypatch, name):
+    def download(repo_id, filename, **_):
+        assert repo_id == "timm/test_resnet.next_in1k"
+        return str(tmp_path / filename)
+
+    published(tmp_path, classes=1000)
+    monkeypatch.setattr("timm.models._hub.hf_hub_download", download)
+    source = load_timm(name)
+    assert (source.card.labels[1], source.mean) == ("goldfish", [0.1, 0.2, 0.3])
+
+
+def test_published_weights_follow_another_size(tmp_path):
+    timm.models.save_for_hf(timm.create_model("test_vit", num_classes=2), tmp_path, {"label_names": ["a", "b"]})
+    source = load_timm(f"local-dir:{tmp_path}", ExportSpec(size=(64, 32)))
+    assert source.network(torch.rand(1, 3, 32, 64)).shape == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "written", "size"),
+    [
+        ("swin_tiny_patch4_window7_224", {"img_size": 96, "embed_dim": 24}, "(embed_dim=24)", (96, 96)),
+        ("vit_small_patch14_dinov2", {"img_size": (28, 42), "depth": 1}, "(depth=1)", (42, 28)),
+        ("test_vit", {"img_size": (32, 48), "in_chans": 1}, "(img_size=(32, 48), in_chans=1)", None),
+        ("test_resnet", {"global_pool": "catavgmax"}, '(global_pool="catavgmax")', (48, 32)),
+        ("test_resnet", {"num_classes": 1}, "", (48, 32)),
+    ],
+)
+def test_other_sizes_constructor_arguments_and_one_logit(tmp_path, name, options, written, size):
+    network = timm.create_model(name, **{"num_classes": 2} | options).eval()
+    torch.save(network.state_dict(), tmp_path / "w.pt")
+    given = ExportSpec(labels=TWO_CLASSES.labels, size=size, mean=[0], std=[1])
+    source = load_timm(f"timm/{name}{written}", given, Weights(tmp_path / "w.pt"))
+    image = torch.rand(1, *source.card.resize.shape).permute(0, 3, 1, 2)
+    torch.testing.assert_close(source.network(image), network(image))
 
 
 def test_an_architecture_takes_the_users_weights_labels_and_normalisation(tmp_path):
@@ -98,6 +145,15 @@ def test_options_replace_args_and_reach_a_network_that_is_built_for_one_size(tmp
     assert source.network(torch.rand(1, 3, 32, 64)).shape == (1, 2)
     with pytest.raises(ModelError, match="--filter is 'nearest'"):
         load_timm("test_vit", TWO_CLASSES, weights)
+
+
+def test_args_that_cannot_be_read_need_the_options_that_replace_them(tmp_path):
+    network = timm.create_model("test_resnet", num_classes=2)
+    weights = trained(tmp_path / "w.pt", network, img_size="64x48", mean="imagenet", task="multilabel")
+    with pytest.raises(ModelError, match=r"img_size='64x48'.*add --size"):
+        load_timm("test_resnet", TWO_CLASSES, weights)
+    source = load_timm("test_resnet", ExportSpec(labels=TWO_CLASSES.labels, size=(64, 48), mean=[0.1]), weights)
+    assert (source.card.resize.shape, source.mean, source.card.multi_label) == ((48, 64, 3), [0.1] * 3, True)
 
 
 def test_what_args_leave_open_comes_from_the_tag_that_was_trained(tmp_path):
