@@ -75,5 +75,8 @@ def command(
         f"{', '.join(map(str, CHECKED_BATCH_SIZES))}: log probabilities differ by at most {exported.difference:.1e}.",
         f"{len(classes)} classes: {' | '.join(classes[:3] + ['...'] * (len(classes) > 3))}",
         *exported.notes,
+        f"Embedding: {exported.embedding_size} features."
+        if exported.embedding_size
+        else "Embedding: none, as no layer gives features to the last one.",
     ]
     print(*map(printable, lines), sep="\n")

@@ -28,8 +28,10 @@ def mixes_images(graph: ir.Graph) -> bool:
 def one_at_a_time(model: ir.Model, batch: int) -> ir.Model:
     """A model that loops over the images. `model` runs on `batch` copies of each, and its first answer counts."""
     body = model.graph.clone()
-    inner_image, answers = body.inputs.pop(), body.outputs.pop()
-    image = ir.val(inner_image.name, inner_image.dtype, inner_image.shape)
+    inner_image, answers = body.inputs.pop(), list(body.outputs)
+    body.outputs.clear()
+    assert inner_image.shape is not None
+    image = ir.val(inner_image.name, inner_image.dtype, ["N", *inner_image.shape[1:]])
     graph = ir.Graph([image], [], nodes=[], opset_imports=dict(model.opset_imports), name="one at a time")
 
     # Before opset 11 a loop must carry a value from turn to turn, so it carries a second True.
@@ -40,14 +42,16 @@ def one_at_a_time(model: ir.Model, batch: int) -> ir.Model:
         same.type, same.shape = flag.type, flag.shape
     rows = add_node(body, "Concat", *[add_node(body, "Reshape", turn, [1])] * batch, axis=0)
     inner_image.replace_all_uses_with(add_node(body, "Gather", image, rows))
-    body.outputs.append(answer := add_node(body, "Gather", answers, np.int64(0)))
-    assert answers.shape is not None
-    answer.type, answer.shape = answers.type, ir.Shape(answers.shape[1:])
+    for value in answers:
+        body.outputs.append(answer := add_node(body, "Gather", value, np.int64(0)))
+        assert value.shape is not None
+        answer.type, answer.shape = value.type, ir.Shape(value.shape[1:])
 
     count = add_node(graph, "Gather", add_node(graph, "Shape", image), np.int64(0))
     true = add_constant(graph, "true", np.True_)
-    output = ir.node("Loop", [count, true, true], {"body": body}, num_outputs=2, graph=graph).outputs[1]
-    output.name, output.type, output.shape = answers.name, answers.type, answers.shape
-    answers.name, answers.shape = "answers", None
-    graph.outputs.append(output)
+    loop = ir.node("Loop", [count, true, true], {"body": body}, num_outputs=1 + len(answers), graph=graph)
+    for output, value, answer in zip(loop.outputs[1:], answers, body.outputs[len(flags) :], strict=True):
+        output.name, output.type, output.shape = value.name, value.type, ir.Shape(["N", *(answer.shape or ())])
+        value.name, value.shape = f"{value.name} of one image", None
+        graph.outputs.append(output)
     return tidy(ir.Model(graph, ir_version=model.ir_version, metadata_props=dict(model.metadata_props)))

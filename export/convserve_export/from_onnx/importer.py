@@ -13,8 +13,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 
 from convserve.errors import ModelError, one_line
+from convserve.features.embedding import add_embedding
 from convserve.imaging.decode import Pixels
-from convserve.model.card import INPUT_NAME, METADATA_KEY, ModelCard, Stage
+from convserve.model.card import DISTANCE_NAME, INPUT_NAME, METADATA_KEY, ModelCard, Stage
 from convserve.model.export_advice import class_names
 from convserve.model.file import read_model
 from convserve.model.labels import Labels
@@ -66,9 +67,10 @@ def import_onnx(
         wrapped = _wrap(model, input_adapter, output_adapter, card, unround, bool(old))
         reference = _reference(pixels, input_adapter, output_adapter, unround)
         notes += ["Its softmax is no longer rounded to 8 bits, as the result did not sum to 1."] * unround
-        for candidate, its_card, more in _for_any_batch(wrapped, card, input_adapter.batch, source.name):
+        forms = [(wrapped, card, [])] if old else _for_any_batch(wrapped, card, input_adapter.batch, source.name)
+        for candidate, its_card, more in forms:
             try:
-                return Exported(its_card, write_checked(ir.to_proto(candidate), its_card, reference, out), notes + more)
+                return write_checked(ir.to_proto(candidate), its_card, reference, out, notes + more)
             except ModelError as error:
                 failure = error
     assert failure is not None
@@ -190,8 +192,10 @@ def _wrap(
     graph.inputs.pop().replace_all_uses_with(input_adapter.build(graph, image))
     graph.inputs.append(image)
     graph.extend(own_nodes)  # moves them behind the new ones
-    if not is_model_file:  # which has the right outputs already, and may have more than one
+    if not is_model_file:  # which has the right outputs already
         output_adapter.attach(graph, unround)
+    elif card.thresholds is None:  # the distance was fitted with them
+        graph.outputs[:] = [value for value in graph.outputs if value.name != DISTANCE_NAME]
     RemoveUnusedOpsetsPass()(tidy(model))
     return model
 
@@ -207,12 +211,12 @@ def _for_any_batch(
     # The layer report cannot look into a loop, so the card carries that of the graph inside.
     inside = model.clone()
     inside.graph.inputs[0].shape = ir.Shape([batch or 1, *card.resize.shape])
-    inside.graph.outputs[0].shape = None
-    stage = Stage.model_validate(
-        {"name": name, "share": 1, "report": layer_report(ir.to_proto(inside).SerializeToString())}
-    )
+    inside.graph.outputs[0].shape = ir.Shape([batch or 1, len(card.labels)])
+    proto = ir.to_proto(inside)
+    stage = Stage.model_validate({"name": name, "share": 1, "report": layer_report(proto.SerializeToString())})
+    add_embedding(proto)
     note = "It runs the images of a batch one at a time, as its graph would otherwise fail or mix them."
-    yield one_at_a_time(model, batch or 1), card.model_copy(update={"stages": [stage]}), [note]
+    yield one_at_a_time(ir.from_proto(proto), batch or 1), card.model_copy(update={"stages": [stage]}), [note]
 
 
 @contextlib.contextmanager

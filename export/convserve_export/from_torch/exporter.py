@@ -60,9 +60,7 @@ def export(source: TorchSource, out: Path) -> Exported:
     }
     card = source.card.model_copy(update={"provenance": provenance, "multi_label": adapter.ending.multi_label})
     notes = [*describe_input(card.resize, source.mean, source.std, source.bgr, source.taken), adapter.describe()]
-    return Exported(
-        card, write_checked(ir.to_proto(tidy(model)), card, adapter.reference("PyTorch", pixels), out), notes
-    )
+    return write_checked(ir.to_proto(tidy(model)), card, adapter.reference("PyTorch", pixels), out, notes)
 
 
 @torch.no_grad()

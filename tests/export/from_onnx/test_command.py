@@ -39,6 +39,7 @@ def test_the_options_reach_the_card_with_no_pytorch_installed(foreign, tmp_path)
         "--std 1/255,1/255,1/255 --bgr",
         "Taken from the source: --size 12x8",
         "Output: the source gives logits, so a softmax was added. For several labels an image, add --multi-label.",
+        "Embedding: 360 features.",
     ]
     assert str(tmp_path) not in card.model_dump_json()
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -7,6 +9,7 @@ from onnxruntime import quantization
 
 from convserve import Classifier, layer_report
 from convserve.errors import ModelError
+from convserve.model.card import Thresholds
 from convserve.model.labels import Labels
 from convserve.runtime import engines
 from convserve_export.from_onnx.importer import import_onnx
@@ -38,6 +41,14 @@ def bare(path, inputs, batch=1):
 def softmax(logits):
     odds = np.exp(logits - logits.max(axis=1, keepdims=True))
     return odds / odds.sum(axis=1, keepdims=True)
+
+
+def features(path, tensor, batch=1):
+    """An inner tensor of the source for each image alone, at length 1."""
+    model = onnx.load(path)
+    model.graph.output.insert(0, helper.make_empty_tensor_value_info(tensor))
+    values = bare(model.SerializeToString(), PLANES, batch)
+    return values / np.linalg.norm(values, axis=1, keepdims=True)
 
 
 def operators(classifier):
@@ -140,11 +151,12 @@ def test_one_output_is_the_second_of_two_classes(foreign, ending):
 )
 def test_any_batch_size_gives_each_images_own_answer(foreign, batch, options, loops):
     path = foreign((batch, 3, 8, 12), **options)
-    scores = bare(path, PLANES, batch if isinstance(batch, int) else 1)
+    scores = bare(path, PLANES, copies := batch if isinstance(batch, int) else 1)
     classifier = exported(path)
     expected = scores if options.get("ending") == ["Softmax"] else softmax(scores)
     np.testing.assert_allclose(classifier.run(PIXELS), expected, rtol=1e-4)
     assert ("Loop" in operators(classifier)) == loops
+    np.testing.assert_allclose(classifier.embed(PIXELS), features(path, "t2", copies), atol=1e-5)
     assert layer_report(classifier.path)["totals"]["macs"] == 6 * 27 * 60 + 360 * 4
 
 
@@ -174,6 +186,7 @@ def test_quantised(foreign, form, ending):
     path = quantised(foreign(ending=ending), form)
     classifier, scores = exported(path), bare(path, PLANES)
     np.testing.assert_allclose(classifier.run(PIXELS), scores if ending else softmax(scores), rtol=1e-4)
+    np.testing.assert_allclose(classifier.embed(PIXELS), features(foreign(), "t2"), atol=5e-3)
     assert_same_costs(classifier, path)
 
 
@@ -259,6 +272,33 @@ def test_a_model_file_can_be_given_other_labels(colours, tmp_path):
     before, after = Classifier(colours), Classifier(tmp_path / "german.onnx")
     assert after.card == before.card.model_copy(update={"labels": ["rot", "grün", "blau"]})
     np.testing.assert_array_equal(after.run(PIXELS[:, :, :8]), before.run(PIXELS[:, :, :8]))
+
+
+@pytest.mark.parametrize(("given", "kept"), [({"labels": Labels(list("xyz"))}, True), ({"resize": "pad"}, False)])
+def test_thresholds_outlast_new_labels_but_not_a_new_resize_rule(tmp_path, given, kept):
+    source = colour_model(tmp_path / "old.onnx", features=True, thresholds=Thresholds(accept=0.8, unknown=0.3))
+    import_onnx(source, tmp_path / "new.onnx", ExportSpec(**given))
+    before, after = Classifier(source), Classifier(tmp_path / "new.onnx")
+    assert (after.card.thresholds, after.has_distance) == (before.card.thresholds if kept else None, kept)
+    np.testing.assert_array_equal(after.embed(PIXELS[:, :, :8]), before.embed(PIXELS[:, :, :8]))
+
+
+@pytest.mark.parametrize("name", ["plain", "int8", "cascade"])
+def test_a_released_file_gains_an_embedding_and_keeps_its_answers(tmp_path, name):
+    before = Classifier(Path(__file__).parents[2] / "released" / f"{name}.onnx", engine="onnxruntime")
+    assert import_onnx(before.path, tmp_path / "m.onnx", ExportSpec()).embedding_size
+    after = Classifier(tmp_path / "m.onnx", engine="onnxruntime")
+    assert after.card == before.card
+    np.testing.assert_allclose(list(after.score(PIXELS)), list(before.score(PIXELS)), atol=1e-5)
+
+
+def test_an_embedding_that_mixes_images_is_not_let_through(foreign):
+    model = onnx.load(path := foreign(flatten="pool"))
+    model.graph.initializer[1].CopyFrom(numpy_helper.from_array(np.zeros((6, 4), np.float32), "dense"))
+    model.graph.node.insert(4, helper.make_node("Softmax", ["t3"], ["mixed"], axis=0))  # the answers do not show it
+    model.graph.node[5].input[0] = "mixed"
+    onnx.save(model, path)
+    np.testing.assert_allclose(exported(path).embed(PIXELS), features(path, "mixed"), atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,8 @@ def test_the_file_alone_gives_pytorchs_answers_in_eval_mode(tmp_path):
     inputs = torch.tensor((image / 255 - MEAN) / STD, dtype=torch.float32).permute(2, 0, 1)
     expected = original.network.eval()(inputs[None]).softmax(1).detach().numpy()
     assert Classifier(tmp_path / "m.onnx").run(np.array([image] * 5)) == pytest.approx(expected.repeat(5, 0), 1e-4)
+    features = nn.functional.normalize(original.network[:-1](inputs[None])).detach().numpy()
+    assert Classifier(tmp_path / "m.onnx").embed(image) == pytest.approx(features[0], abs=1e-5)
     assert [node.name for node in onnx.load(tmp_path / "m.onnx").graph.node if node.op_type == "Conv"] == ["0"]
     assert b"site-packages" not in (tmp_path / "m.onnx").read_bytes()
 
