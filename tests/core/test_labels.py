@@ -142,6 +142,7 @@ def test_wordnet_ids_are_kept_apart(tmp_path, text):
         ("l.json", '{"1": "a", "3": "c", "2": "b"}', "numbered from 1"),
         ("l.csv", "0,cat\n0,dog\n", "no class has the number 1"),
         ("l.txt", "7,30\n4,50\n", "which column"),
+        ("l.csv", "id,name\n1,50\n0,30\nTotal,80\n", "'Total' stands in a column of class numbers"),
         ("l.csv", "0,cat,Katze\n1,dog,Hund\n", "which column"),
         ("l.csv", "id,name\n1,dog\n0,cat\ntwo,bird\n", "'two' stands in a column of class numbers"),
     ],

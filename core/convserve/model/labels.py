@@ -134,7 +134,7 @@ def _from_table(heading: list[str], rows: list[list[str]]) -> Labels:
     chosen = (named or candidates)[0]
     if "" in columns[chosen]:
         raise ValueError(f"entry {columns[chosen].index('') + 1} has no name")
-    if broken := [at for at in texts if at != chosen and _mostly_numbers(columns[at]) and not numbers]:
+    if broken := [at for at in texts if at != chosen and _mostly_numbers(columns[at]) and numbers in ([], [chosen])]:
         cell = next(cell for cell in columns[broken[0]] if _number(cell) is None)
         raise ValueError(f"{cell!r} stands in a column of class numbers")
 

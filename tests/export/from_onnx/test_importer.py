@@ -286,7 +286,8 @@ def test_thresholds_outlast_new_labels_but_not_a_new_resize_rule(tmp_path, given
 @pytest.mark.parametrize("name", ["plain", "int8", "cascade"])
 def test_a_released_file_gains_an_embedding_and_keeps_its_answers(tmp_path, name):
     before = Classifier(Path(__file__).parents[2] / "released" / f"{name}.onnx", engine="onnxruntime")
-    assert import_onnx(before.path, tmp_path / "m.onnx", ExportSpec()).embedding_size
+    size = import_onnx(before.path, tmp_path / "m.onnx", ExportSpec()).embedding_size
+    assert (size is None) == (name == "cascade")  # whose first stage is one linear layer
     after = Classifier(tmp_path / "m.onnx", engine="onnxruntime")
     assert after.card == before.card
     np.testing.assert_allclose(list(after.score(PIXELS)), list(before.score(PIXELS)), atol=1e-5)
