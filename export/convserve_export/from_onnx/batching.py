@@ -31,7 +31,7 @@ def one_at_a_time(model: ir.Model, batch: int) -> ir.Model:
     inner_image, answers = body.inputs.pop(), list(body.outputs)
     body.outputs.clear()
     assert inner_image.shape is not None
-    image = ir.val(inner_image.name, inner_image.dtype, ["N", *inner_image.shape[1:]])
+    image = ir.val(inner_image.name, inner_image.dtype, ir.Shape(["N", *inner_image.shape[1:]]))
     graph = ir.Graph([image], [], nodes=[], opset_imports=dict(model.opset_imports), name="one at a time")
 
     # Before opset 11 a loop must carry a value from turn to turn, so it carries a second True.

@@ -10,7 +10,7 @@ from typing import Any
 import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset  # type: ignore[attr-defined]
 from timm.layers import to_2tuple  # type: ignore[attr-defined]
-from timm.models import resolve_model_input_args  # type: ignore[attr-defined]
+from timm.models import resolve_model_input_args
 from torch import nn
 
 from convserve.errors import ModelError
@@ -22,7 +22,7 @@ from convserve_export.from_torch.weights import Weights
 from convserve_export.size import Size
 from convserve_export.spec import ExportSpec
 
-_RESIZE_MODES = {"center": "crop", "squash": "stretch"}
+_RESIZE_MODES: dict[str, Any] = {"center": "crop", "squash": "stretch"}
 
 
 def load_timm(call: str, given: ExportSpec = ExportSpec(), weights: Weights | None = None) -> TorchSource:  # noqa: B008 - frozen
