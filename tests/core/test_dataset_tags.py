@@ -45,7 +45,7 @@ def card(*labels):
     return ModelCard(labels=list(labels), resize=ResizeRule(height=8, width=8))
 
 
-@pytest.mark.parametrize(("yes", "no"), [("1", "0"), ("TRUE", "FALSE"), ("1.0", "0.0"), ("x", ""), ("1", "-1")])
+@pytest.mark.parametrize(("yes", "no"), [("1", "0"), ("TRUE", "FALSE"), ("1.00e+00", "0.0"), ("x", ""), ("1", "-1")])
 def test_a_column_for_each_label(read, yes, no):
     assert tags(read(",".join(NAMES), marks(yes, no))) == TAGS
 
@@ -78,6 +78,18 @@ def test_annotators_who_differ_do_not_make_data_multi_label(read):
         read("choice,annotator", [["cat,1", "dog,2"]] * 4)
 
 
+def test_one_stray_line_break_changes_no_other_row(read):
+    cells = [quoted(" ".join(each)) for each in TAGS]
+    assert tags(read("tags", [*cells, '"cat\nindoor"'])) == [*TAGS, ("cat", "indoor")]
+    with pytest.raises(DataError, match="could be one class or 2 tags"):
+        read("label", ["cat", "dog", '"cat\nunsure"'])
+
+
+def test_remarks_are_no_labels(read):
+    assert tags(read("cat,dog,Remarks", ["1,1,ok", "0,1,ok"])) == [("cat", "dog"), ("dog",)]
+    assert names(read("sex,breed", ["f,pug", "f,pug", "m,collie"])) == ["pug", "pug", "collie"]
+
+
 def test_tags_may_have_spaces(read):
     assert tags(read("labels", ["sea lion|rock", "sea lion", "Rock"])) == [
         ("rock", "sea lion"),
@@ -93,6 +105,8 @@ def test_tags_may_have_spaces(read):
         ("label", ["sea lion", "sea turtle", "lion"]),
         ("class", ["red fox", "red panda", "giant panda", "arctic fox"]),
         ("labels", ["golden retriever", "labrador retriever", "german shepherd"]),
+        ("label", ["fresh apple", "rotten apple", "fresh pear", "rotten pear"]),
+        ("label", ["hot dog", "not hot dog"]),
         ("label", ["tench, Tinca tinca", "goldfish, Carassius auratus"]),
         ("label", ["T-shirt/top", "Ankle boot", "Shirt", "A+", "(none)"]),
     ],
@@ -102,7 +116,7 @@ def test_class_names_with_spaces_and_punctuation_stay_whole(read, heading, class
 
 
 def test_cells_that_could_be_names_or_tags_need_the_option(read):
-    cells = ["red apple", "green apple", "red pepper", "green pepper"]
+    cells = ["red apple", "green apple", "red pepper", "green pepper", "pepper"]
     with pytest.raises(DataError, match=r"'green apple' .* add --multi-label for tags, or --single-label"):
         read("label", cells)
     assert names(read("label", cells, multi_label=False)) == cells
@@ -147,6 +161,8 @@ def test_a_group_column(read):
     [
         ("cat,dog", ["1,1"] * 10 + ["1,2"], {}, "line 12 .* '2' under 'dog'; write 0 or 1"),
         ("cat,dog", ["1,0", "1,1"], {"multi_label": False}, "'cat' on line 3 and 'dog' on line 3.*--multi-label"),
+        ("label,group", [",1", ",2"], {}, "'label' .* is empty"),
+        ("annotator,id", ["1,1", "1,2"], {}, "nothing beside the path"),
         ("breed,blurry,dark", ["pug,1,1", "pug,0,0"], {}, "under 'breed', or be 'blurry', 'dark'.*--multi-label"),
     ],
 )

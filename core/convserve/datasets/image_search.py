@@ -4,8 +4,8 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import cached_property
-from pathlib import Path, PurePosixPath
+from functools import cached_property, lru_cache
+from pathlib import Path
 from urllib.parse import unquote
 
 from convserve.datasets.folders import image_files
@@ -42,6 +42,7 @@ class ImageSearch:
         folder = table.parent
         self.root = folder.resolve().parent if is_table_folder(folder.resolve()) else folder
         self._bases = (folder, folder / table.stem, folder / "images", self.root)
+        self._by_name: dict[str, dict[Path, list[Path]]] = {}
 
     def count_as_written(self, cells: Sequence[str]) -> int:
         return max(self._hits(cells).values(), default=0)
@@ -84,8 +85,8 @@ class ImageSearch:
         """
         held: dict[Path, dict[str, list[Path]]] = {}
         for cell in paths:
-            for path in self._named(_parts(cell)[-1]):
-                held.setdefault(path.parent, {}).setdefault(cell, []).append(path)
+            for folder, files in self._named(_parts(cell)[-1]).items():
+                held.setdefault(folder, {})[cell] = files
 
         def rank(folder: Path) -> tuple[int, int, bool]:
             words = set(map(hint, self._folders[folder]))
@@ -98,37 +99,45 @@ class ImageSearch:
             if (own := rank(folder))[0] < least:
                 break
             least = own[0]
-            rivals = {cell: rival for cell in held[folder] if (rival := paths[cell]) and rival.parent != folder}
-            for cell, rival in rivals.items():
-                if ranks.get(cell) == own:
-                    raise self._unclear(f"{cell} could be {rival} or {held[folder][cell][0]}")
+            if rival := next((cell for cell in held[folder] if ranks.get(cell) == own), None):
+                raise self._unclear(f"{rival} could be {paths[rival]} or {held[folder][rival][0]}")
+            if any(paths[cell] and paths[cell] not in files for cell, files in held[folder].items()):
+                continue
             for cell, (path, *others) in held[folder].items():
-                if not rivals and not paths[cell]:
+                if not paths[cell]:
                     if others:
                         raise self._unclear(f"{cell} could be {path} or {others[0]}")
                     paths[cell], ranks[cell] = path, own
 
     def _owners(self, found: Iterable[tuple[str, Path | None]], present: dict[str, Path]) -> dict[Path, object]:
         """Where cells for different images end at one file, it is the image of the cell that matches more of it."""
-        claims: dict[Path, dict[object, tuple[bool, int, str]]] = {}
+        claims: dict[Path, dict[object, str]] = {}
         for cell, path in found:
             if path:
-                claim = cell in present, _shared_ending(_parts(cell), path.parts), cell
-                claims.setdefault(path, {})[_identity(cell)] = claim
+                claims.setdefault(path, {})[_identity(cell)] = cell
         for path, rivals in claims.items():
-            best, *others = sorted(rivals.values(), reverse=True)
-            if others and not best[0] and best[1] == others[0][1]:
-                raise self._unclear(f"{path} could be {others[0][2]} or {best[2]}")
-        return {path: max(rivals, key=rivals.__getitem__) for path, rivals in claims.items()}
+            if len(rivals) > 1:
+                ranked = ((cell in present, _shared_ending(_parts(cell), path.parts), cell) for cell in rivals.values())
+                (as_written, length, best), (_, next_length, other), *_ = sorted(ranked, reverse=True)
+                if not as_written and length == next_length:
+                    raise self._unclear(f"{path} could be {other} or {best}")
+                claims[path] = {_identity(best): best}
+        return {path: next(iter(rivals)) for path, rivals in claims.items()}
 
     def _unclear(self, doubt: str) -> DataError:
         return DataError(f"in {self._table}, {doubt}; write each path in full, starting from {self.root.resolve()}")
 
-    def _named(self, name: str) -> list[Path]:
-        key = _key(name)
-        paths = self._index.get(key) or self._index.get(_UPLOAD_PREFIX.sub("", key), [])
-        exact = {path.parent for path in paths if name in (path.name, path.stem)} if len(paths) > 1 else ()
-        return [path for path in paths if path.parent not in exact or name in (path.name, path.stem)]
+    def _named(self, name: str) -> dict[Path, list[Path]]:
+        """Each folder's files of this name or id. If it has some in this very spelling, only those."""
+        if name not in self._by_name:
+            key, folders = _key(name), dict[Path, list[Path]]()
+            for path in self._index.get(key) or self._index.get(_UPLOAD_PREFIX.sub("", key), []):
+                folders.setdefault(path.parent, []).append(path)
+            self._by_name[name] = {
+                folder: [path for path in paths if name in (path.name, path.stem)] or paths
+                for folder, paths in folders.items()
+            }
+        return self._by_name[name]
 
     @cached_property
     def _index(self) -> dict[str, list[Path]]:
@@ -157,13 +166,14 @@ def _plain(cell: str) -> str:
 
 
 def _parts(cell: str) -> tuple[str, ...]:
-    return PurePosixPath(unquote(_plain(cell)).replace("\\", "/")).parts or ("",)
+    return tuple(part for part in unquote(_plain(cell)).replace("\\", "/").split("/") if part not in ("", ".")) or ("",)
 
 
 def _identity(cell: str) -> object:
     return tuple(map(_key, _parts(cell)))
 
 
+@lru_cache(maxsize=1 << 16)
 def _key(name: str) -> str:
     """Windows and macOS ignore case, uploads turn spaces into underscores, and spreadsheets drop an id's zeros."""
     key = composed(unquote(name)).casefold().replace(" ", "_")

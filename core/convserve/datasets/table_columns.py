@@ -1,5 +1,6 @@
 """What the columns of a table mean, by their headings or else by what they hold."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,15 +18,20 @@ LABEL_HEADINGS = (
 SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "partition", "phase", "usage")
 GROUP_HEADINGS = ("group", "groupid")
 ANNOTATOR_HEADINGS = ("annotator", "annotatorid", "labeler", "worker", "workerid", "rater")
+_LIKELY_HEADINGS = ("breed", "species", "diagnosis", "dx")  # labels, where several columns could be
 # These are the labels only in a table that has nothing else.
-_BOOKKEEPING = {"id", "annotationid", "createdat", "updatedat", "leadtime", "width", "height", "fold", "kfold"}
+_BOOKKEEPING = (
+    *("id", "annotationid", "createdat", "updatedat", "leadtime", "width", "height", "fold", "kfold"),
+    *("remark", "remarks", "note", "notes", "comment", "comments"),
+)
 
 _SURE_SPLIT_HEADINGS = ("split", "partition")  # the others may mean something else
 _FLAG_PREFIX = re.compile(r"^(is|in(?!valid$)|for|usefor)")  # of a column of yes and no, such as fastai's is_valid
-FLAGS = {
-    **dict.fromkeys(("true", "yes", "y", "t", "x", "1", "+1", "1.0", "1,0", "1.00", "1,00"), True),
-    **dict.fromkeys(("false", "no", "n", "f", "", "0", "-1", "0.0", "0,0", "0.00", "0,00", "-1.0"), False),
+_FLAGS = {
+    **dict.fromkeys(("true", "yes", "y", "t", "x", "1", "+1"), True),
+    **dict.fromkeys(("false", "no", "n", "f", "", "0", "-1"), False),
 }
+_ZERO_DECIMALS = re.compile(r"(?<=\d)([.,]0*)?(e\+?0+)?$")  # 1.0, 1,00 and NumPy's 1.000e+00
 _SplitOf = Callable[[CsvRow], str | None]
 
 
@@ -38,10 +44,18 @@ class Columns(NamedTuple):
     writes_noes: bool = False  # under `flags`, so that a row of blanks has not been labelled
 
 
+@functools.lru_cache
+def flag(cell: str) -> bool | None:
+    """Yes, no, or neither."""
+    return _FLAGS.get(_ZERO_DECIMALS.sub("", cell.lower()))
+
+
 def find_columns(file: Path, heading: CsvRow, body: list[CsvRow], paths: int, multi_label: bool | None) -> Columns:
     filled = {column for row in body for column, cell in enumerate(row.cells) if cell} - {paths}
     headings = {key: column for column in sorted(filled) if (key := heading_key(heading.cell(column)))}
     labels = next((headings[name] for name in LABEL_HEADINGS if name in headings), None)
+    if labels is None and heading_key(heading.cell(paths)) != "label" and "label" in map(heading_key, heading.cells):
+        raise UnlabelledError(f"the column 'label' in {file} is empty; fill it in, or remove it")
     routine = {
         column for key, column in headings.items() if key in (*_BOOKKEEPING, *ANNOTATOR_HEADINGS, *GROUP_HEADINGS)
     }
@@ -55,7 +69,7 @@ def find_columns(file: Path, heading: CsvRow, body: list[CsvRow], paths: int, mu
     if labels is not None:
         return Columns(labels, {}, split_of, group)
 
-    others = sorted(free - routine or free)
+    others = sorted(free - routine or (free if len(free) == 1 else ()))
     flags = [column for column in flags if column in others]
     # Row numbers and remarks differ on every row; labels repeat.
     repeating = [column for column in others if len({row.cell(column) for row in body}) < len(body)]
@@ -67,10 +81,11 @@ def find_columns(file: Path, heading: CsvRow, body: list[CsvRow], paths: int, mu
                 f"the labels in {file} could be under {some(unused)}, or be {some(list(marks))}; "
                 "head the labels' column 'label', or add --multi-label if each 0/1 column is a label"
             )
-        noes = any(row.cell(column) and not FLAGS.get(row.cell(column).lower()) for row in body for column in flags)
+        noes = any(row.cell(column) and not flag(row.cell(column)) for row in body for column in flags)
         return Columns(None, marks, split_of, group, unused, noes)
     candidates = repeating or others
-    words = [column for column in others if not all(row.cell(column).isdecimal() for row in body)]
+    candidates = [headings[key] for key in _LIKELY_HEADINGS if headings.get(key) in candidates][:1] or candidates
+    words = [column for column in others if 2 * sum(row.cell(column)[:1].isdecimal() for row in body) < len(body)]
     if not headings and len(words) == 1 and len(others) == 5:  # a class and its box, as in Tiny-ImageNet
         candidates = words
     if len(candidates) != 1:
@@ -83,12 +98,12 @@ def find_columns(file: Path, heading: CsvRow, body: list[CsvRow], paths: int, mu
 
 def _is_flag(body: list[CsvRow], column: int) -> bool:
     """A few other values do not make it something else: they are slips, to be reported."""
-    cells = [cell.lower() for row in body if (cell := row.cell(column))]
-    return sum(cell in FLAGS for cell in cells) >= 0.9 * len(cells)
+    cells = [cell for row in body if (cell := row.cell(column))]
+    return sum(flag(cell) is not None for cell in cells) >= 0.9 * len(cells)
 
 
 def _is_one_hot(body: list[CsvRow], columns: list[int]) -> bool:
-    return all(sum(FLAGS.get(row.cell(column).lower(), False) for column in columns) == 1 for row in body)
+    return all(sum(bool(flag(row.cell(column))) for column in columns) == 1 for row in body)
 
 
 def _surely_labels(headings: dict[str, int], body: list[CsvRow], flags: list[int]) -> set[int]:
@@ -120,10 +135,10 @@ def _find_splits(headings: dict[str, int], body: list[CsvRow], columns: list[int
         for heading, column in headings.items()
         if column in columns
         and (split := _split_flagged(heading))
-        and (_FLAG_PREFIX.match(heading) or all(row.cell(column).lower() in FLAGS for row in body))
+        and (_FLAG_PREFIX.match(heading) or all(flag(row.cell(column)) is not None for row in body))
     }
     if flags.get("val", -1) == headings.get("valid"):
-        if len({FLAGS[row.cell(flags["val"]).lower()] for row in body}) > 1:
+        if len({flag(row.cell(flags["val"])) for row in body}) > 1:
             raise DataError(
                 "the column 'valid' may mark the validation split, or the rows that are in order; "
                 "head it is_valid for the split, or remove it with the rows that are not"
@@ -132,7 +147,7 @@ def _find_splits(headings: dict[str, int], body: list[CsvRow], columns: list[int
     unmarked = UNSPLIT if not flags else "train" if "train" not in flags else "val" if "test" in flags else "test"
 
     def flagged(row: CsvRow) -> str | None:
-        marks = {split: FLAGS.get(row.cell(column).lower()) for split, column in flags.items()}
+        marks = {split: flag(row.cell(column)) for split, column in flags.items()}
         marked = [split for split, mark in marks.items() if mark] or [unmarked]
         return marked[0] if len(marked) == 1 and None not in marks.values() else None
 

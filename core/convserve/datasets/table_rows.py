@@ -8,7 +8,7 @@ from typing import NamedTuple
 from convserve.datasets import archives
 from convserve.datasets.image_search import ImageSearch, has_image_suffix, hint
 from convserve.datasets.samples import IMAGE_SUFFIXES, UnlabelledError, composed, means_no_label, split_called
-from convserve.datasets.table_columns import ANNOTATOR_HEADINGS, FLAGS, LABEL_HEADINGS, Columns, find_columns
+from convserve.datasets.table_columns import ANNOTATOR_HEADINGS, LABEL_HEADINGS, Columns, find_columns, flag
 from convserve.errors import DataError
 from convserve.text import CsvRow, csv_rows, heading_key, read_text
 
@@ -108,13 +108,15 @@ def read_rows(file: Path, multi_label: bool | None) -> Table:
 def _labels(file: Path, row: CsvRow, columns: Columns) -> str | tuple[str, ...] | None:
     """None for an image that has not been labelled, which is not the same as one that has no tags."""
     if columns.labels is not None:
-        return None if _FAILED_FORMULA.fullmatch(cell := row.cell(columns.labels)) else composed(cell)
+        return (
+            None if _FAILED_FORMULA.fullmatch(cell := row.cell(columns.labels)) else composed(cell).replace("\xa0", " ")
+        )
     for name, column in columns.flags.items():
-        if (cell := row.cell(column)).lower() not in FLAGS:
+        if flag(cell := row.cell(column)) is None:
             raise DataError(f"line {row.line} of {file} has {cell!r} under {name!r}; write 0 or 1")
     if columns.writes_noes and not any(map(row.cell, columns.flags.values())):
         return None
-    marked = [composed(name) for name, column in columns.flags.items() if FLAGS[row.cell(column).lower()]]
+    marked = [composed(name) for name, column in columns.flags.items() if flag(row.cell(column))]
     labels = tuple(name for name in marked if not means_no_label(name))
     return None if marked and not labels else labels
 

@@ -12,7 +12,7 @@ from convserve.errors import DataError
 
 _TAG_HEADINGS = ("tags", "taglist", "keywords", "genres", "attributes", "attributeids")
 _PLURAL_HEADINGS = (*_TAG_HEADINGS, "tag", "labels", "classes", "categories", "choices")
-_LIST_SEPARATORS = ("|", ";", "\n", "\t", ",")
+_LIST_SEPARATORS = ("|", ";", ",", "\n")
 _WORD_SEPARATORS = ("+", "/", " ")  # as usual inside a name as between names
 
 
@@ -24,18 +24,19 @@ def split_cells(
     known = set(map(loosely, classes))
     plain = {cell for cell in cells - lists.keys() if cell}
     whole = {cell for cell in plain if loosely(cell) in known}
-    separators = [each for each in _LIST_SEPARATORS if any(each in cell for cell in plain - whole)]
-    if not (separators or lists or row_for_each or any(" " in cell for cell in whole)):
-        separators = [each for each in _WORD_SEPARATORS if any(each in cell for cell in plain - whole)]
+    cuts = {
+        each: sum(len(_cut(cell, each)) > 1 for cell in plain - whole) for each in _LIST_SEPARATORS + _WORD_SEPARATORS
+    }
+    if cuts["\n"] < min(2, cuts[" "]):
+        cuts["\n"] = 0  # a stray line break is one more space
+    # One cell with a comma may be a slip, in a column whose tags have spaces between them.
+    by_words = max(map(cuts.__getitem__, _LIST_SEPARATORS)) < 2 and not (lists or row_for_each or " " in "".join(whole))
+    separators = [each for each, count in cuts.items() if count and (by_words or each in _LIST_SEPARATORS)]
     readings = {each: {cell: [cell] if cell in whole else _cut(cell, each) for cell in plain} for each in separators}
     chosen = {cell: [cell] for cell in plain}
     if readings and multi_label is not False:
-        # Of a slash and a space, the separator is the one that leaves the fewest names.
-        separator = (
-            separators[0]
-            if separators[0] in _LIST_SEPARATORS
-            else min(readings, key=lambda each: _names(readings[each]))
-        )
+        # The true separator leaves the fewest names.
+        separator = min(readings, key=lambda each: len(set().union(*readings[each].values())))
         verdict = _are_tags(list(readings[separator].values()), separator, heading)
         if multi_label:  # which may have been asked for only because some images have no label
             verdict = verdict is not False or separator in _LIST_SEPARATORS or "" not in cells or bool(known)
@@ -47,10 +48,6 @@ def split_cells(
             )
         chosen = readings[separator] if verdict else chosen
     return {"": [], **lists, **chosen}
-
-
-def _names(reading: dict[str, list[str]]) -> int:
-    return len({tag for tags in reading.values() for tag in tags})
 
 
 def _cut(cell: str, separator: str) -> list[str]:
@@ -74,19 +71,22 @@ def _written_list(cell: str) -> list[str] | None:
 
 def _are_tags(cells: list[list[str]], separator: str, heading: str) -> bool | None:
     """None where it could be either. Tags come back in many combinations, while most words of names are used once."""
-    lists = {frozenset(map(loosely, tags)) for tags in cells}
-    uses = Counter(tag for tags in lists for tag in tags)
+    lists = {tuple(map(loosely, tags)) for tags in cells}
+    uses = Counter(tag for tags in lists for tag in set(tags))
     recurring = sum(count > 1 for count in uses.values()) / len(uses)
-    also_alone = any(uses[tag] > 1 for tags in lists if len(tags) == 1 for tag in tags)
+    also_alone = any(uses[tags[0]] > 1 for tags in lists if len(tags) == 1)
+    plural = heading in _PLURAL_HEADINGS
     if separator in _LIST_SEPARATORS:
-        if heading in _TAG_HEADINGS or (recurring and (separator != "," or heading in _PLURAL_HEADINGS)):
+        expected = separator != "," or plural  # names have commas too: "tench, Tinca tinca"
+        several = sum(len(tags) > 1 for tags in lists) > 1 or plural
+        if heading in _TAG_HEADINGS or (several and recurring >= 1 / 5 and (expected or also_alone)):
             return True
-        if also_alone and recurring >= 1 / 2:
-            return True
-        return None if separator != "," or also_alone or recurring > 2 / 3 or heading in _PLURAL_HEADINGS else False
+        return None if expected or recurring > (1 / 5 if also_alone else 2 / 3) else False
     long = recurring > 0 and uses.total() > 2.5 * len(lists)
     if heading in _TAG_HEADINGS:
-        return True if recurring >= 1 / 2 or long else None
-    if heading in _PLURAL_HEADINGS and (recurring >= 1 / 2 or long):
+        return True if recurring >= 1 / 3 or long else None
+    if plural and (recurring >= 1 / 2 or long):
         return True if also_alone and len(lists) > len(uses) else None
-    return None if recurring > 2 / 3 else False
+    if {len(tags) for tags in lists} == {2} and not {tags[0] for tags in lists} & {tags[1] for tags in lists}:
+        return False  # "fresh apple", "rotten apple", "fresh pear" and so on
+    return None if recurring > 2 / 3 or len(lists) > len(uses) else False
