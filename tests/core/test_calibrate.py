@@ -9,6 +9,7 @@ from convserve import Classifier
 from convserve.datasets import read_dataset
 from convserve.errors import DataError
 from convserve.evaluation.calibration import calibrate
+from convserve.runtime.classifier import BUNDLED_MODEL
 from kit import colour_folders, colour_model, convserve, plain
 from released.images import questions, training_folders
 
@@ -27,6 +28,11 @@ def test_one_command_gives_a_file_decisions_and_leaves_its_predictions(tmp_path)
     assert result["unknown"] <= 0.05
     assert result["accepted"]["precision"] >= 0.9
     assert result["accepted"]["coverage"] > 0.5
+
+
+def test_the_bundled_model_decides():
+    answers = Classifier().predict([BUNDLED_MODEL.with_name("samples") / "cat.jpg", plain((0, 0, 0)), plain("blue")])
+    assert [answer.decision for answer in answers] == ["accept", "unknown", "unknown"]
 
 
 def test_a_graph_without_features_gets_label_thresholds_and_says_what_it_lacks(tmp_path):

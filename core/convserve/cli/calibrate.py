@@ -41,5 +41,5 @@ def command(
             "give a folder of other images, under another name"
         )
     split = "val" if "val" in dataset.splits else dataset.scoring_split  # which leaves a test split to `eval`
-    note(f"Calibrating on {dataset.describe(split)}")
+    note(f"Calibrating on {dataset.describe(split)}; the cuts hold only if the model has not learnt these images")
     note(*calibrate(classifier, dataset.splits[split], out, target), f"Wrote {out}")

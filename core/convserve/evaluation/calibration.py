@@ -15,7 +15,7 @@ from convserve.errors import DataError
 from convserve.evaluation.accuracy import truths_of
 from convserve.evaluation.recording import rewrite
 from convserve.evaluation.scoring import score
-from convserve.features.distance import FEWEST_IMAGES, add_distance, fit_unknown
+from convserve.features.distance import FEWEST_IMAGES, add_distance, blank_frames, fit_unknown
 from convserve.features.embedding import add_embedding
 from convserve.features.graph import keep_outputs
 from convserve.model.card import DEFAULT_PRECISION, EMBEDDING_NAME, OUTPUT_NAME
@@ -39,6 +39,7 @@ def calibrate(
             save_model(model, card, path := Path(folder, classifier.path.name))
             scorer = Classifier(path, classifier.device, engine=classifier.engine)
         scored, (probabilities, _, embeddings), left_out = score(scorer, samples, want=EVERYTHING)
+        blanks = None if embeddings is None else scorer.embed(blank_frames(card.resize))
     if len(scored) < FEWEST_IMAGES:
         raise DataError(f"{len(scored)} images cannot place a cut; give at least {FEWEST_IMAGES}, and better hundreds")
     notes = replace(left_out, trained_on=0).notes()
@@ -48,7 +49,7 @@ def calibrate(
     if absent := np.flatnonzero(~truths.any(axis=0)).tolist():
         names = some([card.labels[index] for index in absent])
         notes.append(f"The images have none of {names}, so the cuts may not hold for those, or may call them unknown")
-    if embeddings is not None and (unknown := fit_unknown(embeddings, groups)):
+    if embeddings is not None and (unknown := fit_unknown(embeddings, groups, blanks)):
         add_distance(model, unknown.score)
         cuts = fit_thresholds(card, probabilities, truths, groups, target, unknown.distances, unknown.cut)
     else:

@@ -33,14 +33,20 @@ def add_embedding(model: onnx.ModelProto) -> int | None:
     session = open_session(extract(model, names).SerializeToString())
     tensors = session.run(None, {INPUT_NAME: np.zeros((images, *size), np.uint8)})
     for name, tensor in zip(names, tensors, strict=True):
-        if tensor.dtype.kind != "f" or tensor.shape[:1] != (images,):
+        # In a graph of integer operators, the layer that reads the features has their scale and zero point.
+        readers = (node for node in model.graph.node if node.op_type.startswith(("QLinear", "QGemm")))
+        quantised = next((node.input[:3] for node in readers if node.input[0] == name), None)
+        if (tensor.dtype.kind != "f" and not quantised) or tensor.shape[:1] != (images,):
             continue
         flat = tensor[0].size == max(tensor.shape[1:], default=1)
         axes = None if flat else {3: (1,), 4: (2, 3)}.get(tensor.ndim)  # tokens, or a convolution's input
         features = int((tensor.mean(axis=axes) if axes else tensor)[0].size)
         if features > 1:
             branch = Branch(model, EMBEDDING_NAME)
-            name = name if tensor.dtype == np.float32 else branch.node("Cast", name, to=onnx.TensorProto.FLOAT)
+            if quantised:
+                name = branch.node("DequantizeLinear", *quantised)
+            elif tensor.dtype != np.float32:
+                name = branch.node("Cast", name, to=onnx.TensorProto.FLOAT)
             name = branch.reduce("ReduceMean", name, axes) if axes else name
             name = name if axes or tensor.ndim == 2 else branch.node("Flatten", name)
             length = branch.reduce("ReduceL2", name, [1], keepdims=True)

@@ -87,6 +87,7 @@ class VariantResult(BaseModel):
     agreement: float = Field(description="Share of images with the original's top-1 answer.")
     confidence: float | None = Field(default=None, description="Mean probability of the top class.")
     top1: float | None = None
+    map: float | None = Field(default=None, description="Multi-label: mean average precision, which `kept` compares.")
     kept: float | None = Field(default=None, description="Its top-1 over the original's.")
     interval: tuple[float, float] = Field(description="Paired 95% interval of `kept`; without labels, of `agreement`.")
 

@@ -37,6 +37,14 @@ def test_rounding_does_not_make_images_that_barely_vary_unknown():
     assert (found.score(unit(features(20, seed=1))) > found.cut).all()
 
 
+def test_a_blank_frame_is_unknown_even_at_the_mean_of_the_features():
+    true, blank = unit(features(600)), unit(np.full((1, 200), 3))
+    assert (found := fit_unknown(true)).score(blank) < found.cut
+    found = fit_unknown(true, blanks=np.vstack([blank, true[:1]]))
+    assert found.score(blank) > found.cut
+    assert np.mean(found.score(unit(features(2000, seed=1))) > found.cut) <= 0.05
+
+
 def test_too_few_images_give_no_score():
     assert fit_unknown(unit(features(9))) is None
 

@@ -1,3 +1,4 @@
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
@@ -83,14 +84,14 @@ def test_an_int8_graph_has_an_embedding_and_keeps_its_answers():
 def test_the_graph_computes_the_distance_and_gives_it_up_again():
     model = network(HEADS["dense"])
     nodes, (before,) = len(model.graph.node), run(model)
-    for _ in range(2):  # the second takes the place of the first
-        score = UnknownScore.fit(np.float32(RANDOM.normal(size=(30, 7))))
+    for blanks in ((), (np.float32(RANDOM.normal(0, 5, (7, 4))), np.ones(4, np.float32))):  # each replaces the last
+        score = UnknownScore(*astuple(UnknownScore.fit(np.float32(RANDOM.normal(size=(30, 7)))))[:3], *blanks)
         add_distance(model, score)
     onnx.checker.check_model(model)
     assert [value.name for value in model.graph.output] == ["probabilities", "embedding", "distance"]
     _, embedding, distance = run(model)
     np.testing.assert_allclose(distance, score(embedding), rtol=1e-4)
-    np.testing.assert_array_equal(read_score(model).directions, score.directions)
+    np.testing.assert_equal(astuple(read_score(model)), astuple(score))
     keep_outputs(model)
     assert (len(model.graph.node), read_score(model)) == (nodes, None)
     np.testing.assert_array_equal(run(model), [before])
