@@ -8,12 +8,17 @@ import shutil
 import time
 
 import onnx
+import onnx_ir as ir
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from convserve import Classifier, layer_report
+from convserve.model.card import Thresholds
+from convserve.model.file import save_model
 from convserve.runtime.agreement import SAMPLE_FOLDER
 from convserve.runtime.classifier import BUNDLED_MODEL
+from convserve_export.optimize.cascade_graph import join
+from convserve_export.optimize.variants import stage_of
 from convserve_service.api.web_page import FOLDER, SAMPLES
 from kit import colour_model, plain, serving, wait_for
 
@@ -68,11 +73,17 @@ def folder(tmp_path_factory):
     odd = onnx.load(colour_model(folder / "odd <b>#1?.onnx", labels=[MARKUP, "x" * 200, "blue"]))
     next(node for node in odd.graph.node if node.op_type == "GlobalAveragePool").name = MARKUP
     onnx.save(odd, folder / "odd <b>#1?.onnx")
-    stages = [
-        ("big.onnx at 16 px", 1, layer_report(BUNDLED_MODEL, "3x16x16")),
-        ("big.onnx", 0.25, layer_report(BUNDLED_MODEL)),
-    ]
-    colour_model(folder / "fast.onnx", size=32, stages=[{"name": n, "share": s, "report": r} for n, s, r in stages])
+    cuts = Thresholds(accept=0.8, unknown=0.3)
+    colour_model(folder / "cuts.onnx", features=True, thresholds=cuts)
+    colour_model(folder / "tags.onnx", ["red", MARKUP, "blue"], multi_label=True)
+    small, big = ir.load(BUNDLED_MODEL), ir.load(BUNDLED_MODEL)
+    weights = small.graph.node(LAYERS[0]["name"]).inputs[1]
+    weights.const_value = ir.tensor(-weights.const_value.numpy())  # so that the stages' views differ
+    card = Classifier(engine="onnxruntime").card
+    card.stages = [stage_of("small.onnx", BUNDLED_MODEL), stage_of("big.onnx", BUNDLED_MODEL, 0.25)]
+    save_model(ir.to_proto(join(small, (32, 32), 0.5, big, average=True)), card, folder / "fast.onnx")
+    shrunk = {"name": "big.onnx at 16 px", "share": 1, "report": layer_report(BUNDLED_MODEL, "3x16x16")}
+    colour_model(folder / "shrunk.onnx", size=32, stages=[shrunk])
     return folder
 
 
@@ -149,7 +160,7 @@ def test_upload_drop_and_paste(visit, server):
 
     upload(page, b"no image", "notes.txt")
     expect(page.get_by_role("alert")).to_contain_text(
-        f"notes.txt: {server.post('/predict', b'no picture').json['error']}"
+        f"notes.txt: {server.post('/predict', b'no image').json['error']}"
     )
     expect(top_class(page)).to_have_text("red")
     upload(page, plain("green"))
@@ -261,11 +272,39 @@ def test_text_is_readable_in_light_and_dark(visit, server):
 
 
 @in_browser
-def test_a_cascade_shows_its_stages_and_names_its_source(visit, server):
-    page = ready(visit(server), "fast")
+def test_a_cascade_shows_the_maps_and_filters_of_each_stage(visit, server):
+    page, name, shown = ready(visit(server), "fast"), LAYERS[0]["name"], set()
     expect(page.locator("#network")).to_contain_text("big.onnx, runs on 25% of images")
-    expect(page.locator("#maps")).to_contain_text("Serve big.onnx to")
-    expect(page.locator("#field-caption")).to_contain_text("Each output sees")  # where is not known at 16 px
+    expect(page.locator("#heat-caption")).to_contain_text("Class activation")
+    for place, stage in enumerate(("small.onnx", "big.onnx")):
+        page.get_by_role("button", name=name, exact=True).nth(place).click()
+        maps = server.post(f"/models/fast/features?layer={name}&stage={stage}", SAMPLES["cat.jpg"].read_bytes()).json
+        filters = server.get(f"/models/fast/filters?stage={stage}").json
+        expect(page.locator("#maps img").first).to_have_attribute("src", maps["maps"][0]["image"])
+        expect(page.locator("#filters img").first).to_have_attribute("src", filters["filters"][0]["image"])
+        shown |= {maps["maps"][0]["image"], filters["filters"][0]["image"]}
+    assert len(shown) == 4
+    assert "graph" not in server.get("/models/fast").json["stages"][0]
+
+
+@in_browser
+def test_no_field_is_drawn_for_a_stage_that_sees_another_size(visit, server):
+    page = ready(visit(server, refusals=[409]), "shrunk")
+    expect(page.locator("#field-caption")).to_contain_text("Each output sees")
+
+
+@in_browser
+def test_the_decision_and_the_labels(visit, server):
+    page = ready(visit(server), "cuts")
+    for colour, decision in (("red", "accept"), ((120, 60, 30), "review"), ((128, 128, 128), "unknown")):
+        upload(page, plain(colour))
+        expect(page.locator("#decision strong")).to_have_text(decision)
+    expect(page.locator("#labels")).to_be_hidden()
+    upload(ready(page, "tags"), plain((200, 220, 30)))
+    expect(page.locator("#labels strong")).to_have_text([MARKUP, "red"])
+    expect(page.locator("#decision")).to_be_hidden()
+    upload(page, plain((9, 9, 9)))
+    expect(page.locator("#labels")).to_have_text("No label passes its threshold.")
 
 
 @in_browser

@@ -17,6 +17,7 @@ from convserve_service.service import Service
 InputSize = Annotated[
     str | None, Query(alias="input", max_length=40, description="Answer for another input size, such as 3x64x64.")
 ]
+Stage = Annotated[str | None, Query(description="Of a cascade, as the report names it. Default: the first that fits.")]
 Version = Annotated[str | None, Query(description="Default: the highest.")]
 
 
@@ -64,15 +65,16 @@ def add_explain_routes(app: FastAPI, service: Service, options: dict[str, Any]) 
         model: Annotated[ServedModel, Depends(named)],
         request: Request,
         layer: Annotated[str, Query(description="A layer's name in the report.")],
+        stage: Stage = None,
         first: Annotated[int, Query(ge=0, description="The first map to give.")] = 0,
         count: Annotated[int, Query(ge=1, le=256)] = 64,
     ) -> Any:
         """What a layer makes of one image."""
-        view = functools.partial(explanations.feature_maps, model, name=layer, first=first, count=count)
+        view = functools.partial(explanations.feature_maps, model, name=layer, stage=stage, first=first, count=count)
         return await explain_upload(service, model, request.scope, request.receive, view)
 
     @app.get("/models/{name}/filters", responses=errors(400, 404, 409, 500, 503), **options)
-    async def filters(model: Annotated[ServedModel, Depends(named)]) -> explanations.Filters:
+    async def filters(model: Annotated[ServedModel, Depends(named)], stage: Stage = None) -> explanations.Filters:
         """The filters of the first convolution, as images."""
         service.batcher.check_room(model)
-        return await service.explainer.run(lambda: explanations.filters(model))
+        return await service.explainer.run(lambda: explanations.filters(model, stage))

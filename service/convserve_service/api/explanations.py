@@ -65,16 +65,18 @@ def explanation(
     )
 
 
-def filters(model: ServedModel) -> Filters:
+def filters(model: ServedModel, stage: str | None) -> Filters:
     with model.inspecting() as inspector:
-        name, weights = inspector.filters()
+        name, weights = inspector.filters(stage)
     shown = weights if weights.shape[-1] == 3 else weights.mean(axis=-1)
     return Filters(layer=name, count=len(shown), filters=_tiles(shown, 0, MAX_FILTERS))
 
 
-def feature_maps(model: ServedModel, pixels: Pixels, name: str, first: int, count: int) -> FeatureMaps:
+def feature_maps(
+    model: ServedModel, pixels: Pixels, name: str, stage: str | None, first: int, count: int
+) -> FeatureMaps:
     with model.inspecting() as inspector:
-        layer, maps = inspector.feature_maps(pixels, name)
+        layer, maps = inspector.feature_maps(pixels, name, stage)
     return FeatureMaps(layer=layer, count=len(maps), maps=_tiles(maps, first, count))
 
 

@@ -79,4 +79,4 @@ def _describe(store: ModelStore, model: ServedModel) -> ModelDescription:
     served = {"name": model.name, "version": model.version, "versions": store.versions_of(model)}
     runtime = {"device": classifier.device, "engine": classifier.engine, "precision": classifier.precision}
     gives = {"embedding_size": classifier.embedding_size}
-    return ModelDescription.model_validate(dict(classifier.card) | served | runtime | gives)
+    return ModelDescription.model_validate(classifier.card.model_dump() | served | runtime | gives)

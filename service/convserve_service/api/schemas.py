@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 from pydantic.json_schema import SkipJsonSchema
 
 from convserve.decisions.rule import Decision
-from convserve.model.card import ModelCard
+from convserve.model.card import ModelCard, Stage
 from convserve.runtime.classifier import Prediction
 from convserve.runtime.devices import Device, Engine
 from convserve_service.errors import STATUSES
@@ -59,6 +59,10 @@ class EmbeddingBatchAnswer(FromModel):
     results: list[Embedding | Error] = Field(description="One for each image, in the order sent.")
 
 
+class StageDescription(Stage):
+    graph: SkipJsonSchema[Any] = Field(default=None, exclude=True)  # only the report reads it, and it is large
+
+
 class ModelDescription(ModelCard):
     name: str
     version: str
@@ -67,6 +71,7 @@ class ModelDescription(ModelCard):
     engine: Engine
     precision: str = Field(description="Of the model's arithmetic on this engine, such as fp32, bf16 or int8.")
     embedding_size: int | None = Field(description="How many numbers /embed gives; null if the model has no embedding.")
+    stages: list[StageDescription] | None = None  # type: ignore[assignment]
     # Whoever had these fingerprints could test whether an image was trained on.
     trained_on: SkipJsonSchema[Any] = Field(default=None, exclude=True)
 

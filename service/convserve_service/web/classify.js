@@ -46,7 +46,7 @@ function showDecision({ decision, labels }) {
 }
 
 function classButton({ index, label, probability }) {
-  const share = `${(100 * probability).toFixed(1)}%`;
+  const share = percent(probability);
   const attributes = { value: index, style: `--share: ${share}`, onclick: () => explain(state.upload, index) };
   return make("button", attributes, make("span", {}, label), make("span", {}, share));
 }

@@ -1,4 +1,4 @@
-// The scripts are joined into one module, in the order that page.py lists them.
+// The scripts are joined into one module, in the order that web_page.py lists them.
 
 const state = {
   key: sessionStorage.getItem("key"),
@@ -31,6 +31,7 @@ function showFacts(list, facts) {
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const compact = number => short.format(number).replace("B", "G"); // as in GFLOPs
 const exact = number => number && number.toLocaleString("en");
+const percent = share => `${(100 * share).toFixed(1)}%`;
 const product = numbers => numbers.reduce((a, b) => a * b, 1);
 const sizes = shape => shape?.join("×") ?? "?";
 const pause = seconds => new Promise(resolve => setTimeout(resolve, 1000 * seconds));

@@ -69,25 +69,22 @@ function tile({ index, low, high, image }) {
   return make("img", { src: image, alt: text, title: text });
 }
 
-/** Why the layer's maps cannot be shown, if so. */
-function obstacle() {
-  const source = state.model.stages?.at(-1).name;
-  if (source) return `This model was optimised, so its layers are not in the graph. Serve ${source} to see them.`;
-  return state.pixels ? null : "Choose an image to see what this layer makes of it.";
-}
-
 const showMaps = latestOnly("layer", async (signal, first) => {
   const { layer } = state;
-  const hasFilters = layer === state.report.layers.find(({ op, kernel }) => op === "Conv" && kernel?.length === 2);
+  const stage = layer.stage ? { stage: layer.stage } : {}; // a cascade's stages may have layers of the same names
+  const siblings = state.report.layers.filter(other => other.stage === layer.stage);
+  const hasFilters = layer === siblings.find(({ op, kernel }) => op === "Conv" && kernel?.length === 2);
   $("filters-part").hidden ||= !hasFilters;
   try {
-    if (obstacle()) throw new Error(obstacle());
+    if (!state.pixels) throw new Error("Choose an image to see what this layer makes of it.");
     await pause(0.08); // a held arrow key should not ask for every layer on its way
     signal.throwIfAborted();
-    const path = modelPath("/features", { layer: layer.name, first, count: MAPS_AT_ONCE });
+    const path = modelPath("/features", { ...stage, layer: layer.name, first, count: MAPS_AT_ONCE });
     const { maps, count } = await askFor(path, { method: "POST", body: state.upload, signal });
-    const wantsFilters = hasFilters && !first;
-    if (wantsFilters) $("filters").replaceChildren(...(await askFor(modelPath("/filters"), { signal })).filters.map(tile));
+    if (hasFilters && !first) {
+      const { filters } = await askFor(modelPath("/filters", stage), { signal });
+      $("filters").replaceChildren(...filters.map(tile));
+    }
     $("filters-part").hidden = !hasFilters;
     $("maps")[first ? "append" : "replaceChildren"](...maps.map(tile));
     $("maps-title").textContent = count > 1 ? `Feature maps, ${first + maps.length} of ${count}` : "Output";

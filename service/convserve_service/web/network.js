@@ -21,7 +21,7 @@ function kindOf({ op, macs }) {
 
 function showNetwork() {
   const { totals, layers, notes, stages = [], expected_macs } = state.report;
-  const { resize, accuracy, labels, device } = state.model;
+  const { resize, accuracy, labels, multi_label, device } = state.model;
   layers.forEach((layer, index) => (layer.number = index + 1));
   showFacts($("totals"), {
     Input: sizes([resize.width, resize.height]),
@@ -31,7 +31,8 @@ function showNetwork() {
     "Expected MACs": expected_macs && compact(expected_macs),
     FLOPs: compact(totals.flops),
     "Peak activations": `${compact(totals.peak_activation_bytes)}B`,
-    "Top-1": accuracy && `${(100 * accuracy.top1).toFixed(1)}%`,
+    "Top-1": accuracy && !multi_label && percent(accuracy.top1),
+    mAP: accuracy?.map && percent(accuracy.map),
     Device: device.toUpperCase(),
   });
   const shares = stages.map(({ name, share }, at) => `Stage ${at + 1}, ${name}, runs on ${Math.round(100 * share)}% of images.`);
