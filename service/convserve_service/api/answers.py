@@ -110,8 +110,10 @@ def decision_of(model: ServedModel, answer: Answer, min_confidence: float | None
 
 def describe_answer(model: ServedModel, answer: Answer, options: Options, fields: dict[str, Any]) -> dict[str, Any]:
     """`fields`, with `predictions`, and with `decision` and `labels` where there are such."""
-    fields["predictions"] = ranking_of(model, answer, options.top_k)
-    if decision := decision_of(model, answer, options.min_confidence):
+    top_k, _, cut, _ = options
+    # Nearly every answer can go out as it is, and with a light model every call counts.
+    fields["predictions"] = answer if len(answer) == top_k else ranking_of(model, answer, top_k)
+    if decision := answer.decision if cut is None else decision_of(model, answer, cut):
         fields["decision"] = decision
     if answer.labels is not None:
         fields["labels"] = answer.labels

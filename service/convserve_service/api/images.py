@@ -68,6 +68,11 @@ def from_base64(entry: object) -> Entry:
     return _unwrap(entry.encode()) if isinstance(entry, str) and entry.isascii() else _not_base64()
 
 
+def as_file(content: bytes) -> Entry:
+    """The image that `content` spells, if it is such text. Anything else is left as it is."""
+    return content if format_of(content) or not _holds_image(content) else _unwrap(content)
+
+
 def too_many(found: str, max_images: int) -> RequestError:
     return RequestError("too_many_images", f"the request has {found}; the limit is {max_images} images (--max-images)")
 
@@ -89,7 +94,7 @@ def _form_images(parts: list[Part], alone: bool) -> list[Entry]:
             for part in (parts if in_fields else files)
             if part.name in names or (part.is_file and not part.is_sidecar)
         ]
-    return [_unwrap(part.content) if _holds_image(part.content) else part.content for part in images]
+    return [as_file(part.content) for part in images]
 
 
 def _json_entries(body: bytes, content_type: bytes, max_images: int) -> list[object] | None:

@@ -1,8 +1,9 @@
 """Answers, and the one shape that errors have."""
 
 import asyncio
+import functools
 import itertools
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import orjson
 from starlette.responses import Response
@@ -17,8 +18,10 @@ JSON = ((b"content-type", b"application/json"),)
 CHUNK_BYTES = 1 << 19
 _SOCKET_BYTES = 1 << 16  # what a connection may buffer before a `send` waits for the client
 
+to_json = functools.partial(orjson.dumps, option=orjson.OPT_SERIALIZE_NUMPY)
 
-async def send_body(send: Send, body: bytes, headers: Headers) -> None:
+
+async def send_body(send: Send, body: bytes, headers: Headers = JSON) -> None:
     """A 200, without the cost of building a Response."""
     headers = [*headers, (b"content-length", b"%d" % len(body))]
     await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -28,21 +31,13 @@ async def send_body(send: Send, body: bytes, headers: Headers) -> None:
         await send({"type": "http.response.body", "body": body})
 
 
-async def send_pieces(send: Send, pieces: Iterable[bytes], headers: Headers) -> None:
+async def send_pieces(send: Send, pieces: Iterable[bytes], headers: Headers = JSON) -> None:
     """A 200 whose body is made only as fast as the client reads it, once it outgrows one chunk."""
     chunks = _chunks(pieces)
     if len(first := next(chunks)) < CHUNK_BYTES:
         return await send_body(send, first, headers)
     await send({"type": "http.response.start", "status": 200, "headers": [*headers]})
     await _send_rest(send, itertools.chain([first], chunks))
-
-
-def send_json(send: Send, content: object, headers: Headers = JSON) -> Awaitable[None]:
-    return send_body(send, to_json(content), headers)
-
-
-def to_json(content: object) -> bytes:
-    return orjson.dumps(content, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
 def error_response(error: ConvserveError) -> Response:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import orjson
 from starlette.types import Receive, Scope, Send
 
 from convserve.errors import ConvserveError
@@ -10,7 +11,7 @@ from convserve.runtime.answer import Answer
 from convserve.runtime.outputs import Want
 from convserve_service.api.answers import admit, answer_upload, answer_uploads, describe_answer
 from convserve_service.api.options import parse_query
-from convserve_service.api.responses import JSON, send_json, send_pieces, to_json
+from convserve_service.api.responses import send_body, send_pieces, to_json
 from convserve_service.errors import describe
 from convserve_service.models.served_model import ServedModel
 from convserve_service.scheduling.lane import Outcome
@@ -26,7 +27,8 @@ async def predict(service: Service, scope: Scope, receive: Receive, send: Send, 
     headers, lease = admit(service, model, scope)
     with lease:
         answer = await answer_upload(service, model, headers, receive, lease, options.top_k)
-        await send_json(send, describe_answer(model, answer, options, {"model": model.name, "version": model.version}))
+        fields = describe_answer(model, answer, options, {"model": model.name, "version": model.version})
+        await send_body(send, orjson.dumps(fields))
 
 
 async def predict_batch(service: Service, scope: Scope, receive: Receive, send: Send, name: str | None = None) -> None:
@@ -36,7 +38,7 @@ async def predict_batch(service: Service, scope: Scope, receive: Receive, send: 
     with lease:
         outcomes = await answer_uploads(service, model, headers, receive, lease, options.top_k, Want.ANSWER)
         results = _results(model, outcomes, lambda answer: describe_answer(model, answer, options, {}))
-        await send_pieces(send, results, JSON)
+        await send_pieces(send, results)
 
 
 async def embed(service: Service, scope: Scope, receive: Receive, send: Send, name: str | None = None) -> None:
@@ -44,7 +46,7 @@ async def embed(service: Service, scope: Scope, receive: Receive, send: Send, na
     headers, lease = admit(service, model, scope)
     with lease:
         answer = await answer_upload(service, model, headers, receive, lease, 1, Want.EMBEDDING)
-        await send_json(send, {"model": model.name, "version": model.version, "embedding": answer.embedding})
+        await send_body(send, to_json({"model": model.name, "version": model.version, "embedding": answer.embedding}))
 
 
 async def embed_batch(service: Service, scope: Scope, receive: Receive, send: Send, name: str | None = None) -> None:
@@ -52,7 +54,7 @@ async def embed_batch(service: Service, scope: Scope, receive: Receive, send: Se
     headers, lease = admit(service, model, scope)
     with lease:
         outcomes = await answer_uploads(service, model, headers, receive, lease, 1, Want.EMBEDDING)
-        await send_pieces(send, _results(model, outcomes, lambda answer: {"embedding": answer.embedding}), JSON)
+        await send_pieces(send, _results(model, outcomes, lambda answer: {"embedding": answer.embedding}))
 
 
 def _embedding_model(service: Service, scope: Scope, name: str | None) -> ServedModel:

@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 from convserve.errors import ConvserveError
 from convserve_service.api.answers import admit, answer_upload, decision_of, ranking_of
 from convserve_service.api.options import Options, parse_query
-from convserve_service.api.responses import JSON, send_json
+from convserve_service.api.responses import JSON, send_body
 from convserve_service.errors import HEADERS, status_of
 from convserve_service.service import Service
 
@@ -60,7 +60,7 @@ async def _predict(
         if answer.labels is not None:
             labels = ",".join(quote(label, safe="") for label in answer.labels)
             about.append((b"x-labels", _within_limit(labels).encode()))
-        await send_json(send, body, about)
+        await send_body(send, orjson.dumps(body), about)
 
 
 def _within_limit(labels: str) -> str:

@@ -38,6 +38,7 @@ def output(reply):
     "tensor",
     [
         ("UINT8", [3, 8, 8, 3], PIXELS.tobytes()),
+        ("BYTES", [3], b"".join(len(text).to_bytes(4, "little") + text for text in map(base64.b64encode, FILES))),
         ("UINT8", [3, 8, 8, 3], PIXELS.ravel().tolist()),
         ("UINT8", [3, 8, 8, 3], PIXELS.tolist()),
         ("UINT8", [3, 4, 5, 3], PIXELS[:, :4, :5].tobytes()),
@@ -45,7 +46,7 @@ def output(reply):
         ("BYTES", [3, 1], PACKED),
         ("BYTES", [3], [base64.b64encode(file).decode() for file in FILES]),
     ],
-    ids=["binary", "flat", "nested", "another size", "files", "a column of files", "base64"],
+    ids=["binary", "binary base64", "flat", "nested", "another size", "files", "a column of files", "base64"],
 )
 def test_every_form_of_input_gives_the_models_probabilities(server, tensor, binary_output):
     reply = server.request("POST", INFER, *message(*tensor, parameters={"binary_data_output": binary_output}))

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence, Sized
 from importlib.metadata import version
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from starlette.types import Receive
@@ -13,7 +13,7 @@ from convserve.imaging.decode import check_size
 from convserve.model.card import INPUT_NAME, OUTPUT_NAME
 from convserve.runtime.answer import Answer
 from convserve_service.api.answers import answer_images
-from convserve_service.api.images import SPARE_FIELDS, too_many
+from convserve_service.api.images import SPARE_FIELDS, Entry, as_file, too_many
 from convserve_service.api.options import parse_min_confidence, refuse_slips
 from convserve_service.errors import RequestError
 from convserve_service.models.served_model import ServedModel
@@ -71,6 +71,13 @@ def only_input(inputs: Sequence[T]) -> T:
     if len(inputs) != 1:
         raise bad(f"the request has {len(inputs)} inputs; the model takes one, {INPUT_NAME!r}")
     return inputs[0]
+
+
+def all_files(entries: list[Entry]) -> list[bytes]:
+    for position, entry in enumerate(entries):
+        if isinstance(entry, RequestError):
+            raise RequestError(entry.code, f"image {position}: {entry}")
+    return cast("list[bytes]", entries)
 
 
 def few(items: S, what: str) -> S:
@@ -152,7 +159,7 @@ def _images(tensor: InputTensor, model: ServedModel, settings: Settings) -> Sequ
         files: Sequence[Any] = _split(data, shape[0]) if isinstance(data, bytes) else data
         if len(files) != shape[0]:
             raise bad(f"the shape is {list(shape)}, but the data has {len(files)} elements")
-        return files
+        return all_files([as_file(file) for file in files])
     check_size(shape[2], shape[1], settings.max_megapixels)
     values = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else _as_uint8(data)
     if values.size != math.prod(shape):

@@ -112,9 +112,8 @@ def _tensor(described: Any, binary: bytes, settings: Settings) -> messages.Input
     if not isinstance(values := described["data"], list):
         raise messages.bad("a tensor's data must be a list")
     if datatype == "BYTES" and len(values) <= settings.max_images:  # JSON has no bytes, so files come as base64
-        values = [from_base64(value[0] if isinstance(value, list) and len(value) == 1 else value) for value in values]
-        if error := next((value for value in values if isinstance(value, RequestError)), None):
-            raise error
+        texts = [value[0] if isinstance(value, list) and len(value) == 1 else value for value in values]
+        values = messages.all_files([from_base64(text) for text in texts])
     return messages.InputTensor(name, datatype, shape, values)
 
 

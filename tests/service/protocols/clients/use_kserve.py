@@ -13,10 +13,10 @@ pixels = np.load(pixels_path)
 files = np.array([Path(path).read_bytes() for path in paths], object)
 
 
-def request(values, datatype, binary):
+def request(values, datatype, binary, model="cifar10", **options):
     tensor = InferInput("image", list(values.shape), datatype)
     tensor.set_data_from_numpy(values, binary_data=binary)
-    return InferRequest("cifar10", [tensor])
+    return InferRequest(model, [tensor], **options)
 
 
 async def main():
@@ -34,10 +34,19 @@ async def main():
         await rest.is_model_ready(url, "cifar10"),
     ]
     health += [await rpc.is_server_live(), await rpc.is_server_ready(), await rpc.is_model_ready("cifar10")]
+    yellow = np.full((1, 8, 8, 3), (150, 200, 0), np.uint8), "UINT8", True, "tags"
+    cut = {"min_confidence": "0.55"}
+    tagged = [
+        await rest.infer(url, request(*yellow, parameters=cut), "tags"),
+        await rpc.infer(request(*yellow, parameters=cut)),
+    ]
+    texts = [[answer.get_output_by_name(name).as_numpy()[0] for name in ("labels", "decision")] for answer in tagged]
     await rest.close()
     await rpc.close()
     probabilities = {name: answer.outputs[0].as_numpy().tolist() for name, answer in answers.items()}
-    print(json.dumps({"probabilities": probabilities, "facts": health}))
+    print(
+        json.dumps({"probabilities": probabilities, "facts": {"health": health, "texts": texts}}, default=bytes.decode)
+    )
 
 
 asyncio.run(main())

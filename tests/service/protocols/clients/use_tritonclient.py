@@ -53,6 +53,9 @@ for way, api, address in (("http", tritonclient.http, http_address), ("grpc", tr
         refusal = client.infer("cifar10", tensor(api, pixels.astype(np.float32), "FP32"))
     except InferenceServerException as error:
         refusal = error.message()
+    outputs = [api.InferRequestedOutput(name) for name in ("embedding", "labels", "decision")]
+    yellow = tensor(api, np.full((1, 8, 8, 3), (150, 200, 0), np.uint8), "UINT8")
+    tagged = client.infer("tags", yellow, outputs=outputs, parameters={"min_confidence": 0.55})
     config, index = client.get_model_config("cifar10", **plain), client.get_model_repository_index(**plain)
     facts[way] = {
         "health": [
@@ -67,6 +70,8 @@ for way, api, address in (("http", tritonclient.http, http_address), ("grpc", tr
         "id": results["pixels"].get_response(**plain)["id"],
         "classes": [[text.decode() for text in row] for row in best.as_numpy("probabilities")],
         "refusal": refusal,
+        "embedding": tagged.as_numpy("embedding").tolist(),
+        "texts": [tagged.as_numpy(name)[0].decode() for name in ("labels", "decision")],
     }
     client.close()
 
