@@ -17,7 +17,7 @@ from deploy.programs import CHECKOUT, DEPLOY, free_ports, listens, read_yaml, ru
 from kit import Server, multipart, plain, serving, wait_for
 
 RULES = [rule for group in read_yaml("monitoring/rules.yaml")["groups"] for rule in group["rules"]]
-ALERTS = {rule["alert"]: rule["expr"] for rule in RULES if "alert" in rule}
+ALERTS = {rule["alert"] for rule in RULES if "alert" in rule}
 DASHBOARD = json.loads((DEPLOY / "monitoring/dashboard.json").read_text())
 MANUAL = CHECKOUT / "docs/monitoring.md"
 VARIABLES = {"$namespace": "shop", "$job": "convserve", "$model": ".*", "$__rate_interval": "5m"}
@@ -46,9 +46,13 @@ class Prometheus(Server):
 
 @pytest.fixture(scope="module")
 def prometheus(real_data, tmp_path_factory):
-    """After the bundled model, served under several names, has had the test set and two kinds of other images."""
+    """After the bundled model, served under several names, has had the test set and three kinds of other images."""
     folder = tmp_path_factory.mktemp("monitoring")
+    (folder / "blank").mkdir()
+    for shade in range(0, 256, 2):
+        (folder / f"blank/{shade}.png").write_bytes(plain((shade,) * 3))
     traffic = {
+        "blank": sorted(folder.glob("blank/*")),
         "test-set": sorted(real_data("cifar10").glob("test/*/*")),
         "flowers": sorted(real_data("flowers").glob("val/*/*")),
         "imagenet": sorted(real_data("imagenet-val").glob("*/*")),
@@ -102,7 +106,10 @@ def test_the_drift_alert_fires_on_other_images_and_never_on_the_test_set(prometh
     assert prometheus.by_model("convserve_confidence_count")["test-set"] == 10_000
     assert abs(prometheus.by_model("model:convserve_drift:score15m")["test-set"]) < 0.1
     firing = 'ALERTS{alertname="ConvserveDrift", alertstate="firing"}'
-    assert prometheus.by_model(firing).keys() == {"flowers", "imagenet"}
+    assert prometheus.by_model(firing.replace("}", ', signal=""}')).keys() >= {"flowers", "imagenet"}
+    print(unknown := prometheus.by_model("model:convserve_unknown:share15m"))
+    assert (unknown["test-set"] < 0.05, unknown["blank"] > 0.95) == (True, True)
+    assert "blank" in prometheus.by_model(firing.replace("}", ', signal="unknown"}'))
     assert "test-set" not in prometheus.by_model(f"max_over_time({firing}[1h])")
 
 
@@ -117,7 +124,7 @@ def test_a_broken_model_file_is_the_only_other_alarm(prometheus):
 def test_every_rule_has_data(prometheus):
     queries = [rule["record"] for rule in RULES if "record" in rule]
     # With `bool`, a comparison keeps its series whether it holds or not.
-    queries += [re.sub(r" ([<>]) ", r" \1 bool ", query) for query in ALERTS.values()]
+    queries += [re.sub(r" ([<>]) ", r" \1 bool ", rule["expr"]) for rule in RULES if "alert" in rule]
     assert [query for query in queries if not prometheus.numbers(query)] == []
     assert {rule["health"] for group in prometheus.ask("rules")["groups"] for rule in group["rules"]} == {"ok"}
 
@@ -166,5 +173,5 @@ def test_every_alert_is_seen_to_fire_in_a_unit_test_and_is_in_the_manual():
     cases = [
         case for test in read_yaml("monitoring/rules.test.yaml")["tests"] for case in test.get("alert_rule_test", [])
     ]
-    assert {case["alertname"] for case in cases if case.get("exp_alerts")} == ALERTS.keys()
-    assert set(re.findall(r"`(Convserve\w+)`", MANUAL.read_text())) == ALERTS.keys()
+    assert {case["alertname"] for case in cases if case.get("exp_alerts")} == ALERTS
+    assert set(re.findall(r"`(Convserve\w+)`", MANUAL.read_text())) == ALERTS
