@@ -10,10 +10,12 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from convserve.errors import ModelError
+from convserve_export.graph_edits import constant
 
 RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Dropout")
 CONVERSIONS = ("Cast", "QuantizeLinear", "DequantizeLinear")
-_JOINS = ("Concat", "ScatterND", "ScatterElements", "SequenceConstruct", "ConcatFromSequence")
+_ASSIGNMENTS = ("ScatterND", "ScatterElements")  # scores[:, 2] = ...
+_JOINS = ("Concat", "SequenceConstruct", "ConcatFromSequence", *_ASSIGNMENTS)
 _SQUASHES = {"Sigmoid", "Softmax", "Exp"}  # Exp is either of the others, written by hand
 _COUPLINGS = {"Sub", "Neg", "ReduceSum", "ReduceL1", "LpNormalization"}  # can make sigmoids sum to 1, as in 1 - p
 _UNBOUNDED = "unbounded"  # stands for a layer with weights, or the image
@@ -30,11 +32,14 @@ class Ending:
         if not np.isfinite(scores).all():
             raise ModelError("the model gives a score that is not a finite number; check --mean, --std and its weights")
         width, last = scores.shape[1], _plain(trail(outputs[0], RESHAPES + CONVERSIONS)[-1])
-        parts = [_last_operators(part) for output in outputs for part in _parts(output)]
-        operators = set().union(*parts)
-        squashed, in_range = _is_squashed(operators), bool(scores.min() >= -1e-3 and scores.max() <= 1 + 1e-3)
+        operators = set().union(*map(_last_operators, outputs))
+        in_range = bool(scores.min() >= -1e-3 and scores.max() <= 1 + 1e-3)
+        # Where logits are overwritten with their sigmoids, only the scores show whether any logit is left.
+        overwritten = "Sigmoid" in operators and not operators.isdisjoint(_ASSIGNMENTS)
+        squashed = _is_squashed(operators) or (overwritten and in_range)
         sigmoids = squashed and "Sigmoid" in operators
-        if not squashed and any(map(_is_squashed, parts)):
+        parts = [part for output in outputs for part in _parts(output)]
+        if not squashed and (overwritten or any(_is_squashed(_last_operators(part)) for part in parts)):
             raise ModelError("the model joins probabilities and logits in one output; let all of its heads end alike")
         if sigmoids and not in_range and (multi_label or "Log" in operators):
             raise ModelError("the model rescales its sigmoids out of 0 to 1; let it end in them, or in their logits")
@@ -130,14 +135,22 @@ def _last_operators(value: ir.Value) -> set[str]:
         node = (value := waiting.pop()).producer()
         if value.is_graph_input():
             operators.add(_UNBOUNDED)
-        if node is None or node in seen or node.op_type in ("Shape", "Size"):
+        if node is None or node in seen or re.match("Shape|Size|Greater|Less", node.op_type):
             continue
         seen.add(node)
-        operator = _UNBOUNDED if re.search("Gemm|MatMul|Conv|Einsum|^If$|^Loop$", node.op_type) else _plain(node)
+        operator = _UNBOUNDED if _is_layer(node) else _plain(node)
         operators.add(operator)
         if operator not in (*_SQUASHES, _UNBOUNDED):
             waiting += filter(None, node.inputs)
     return operators
+
+
+def _is_layer(node: ir.Node) -> bool:
+    """A product that has no negative weight is a weighted average instead, as in an ensemble or attention pooling."""
+    if node.op_type in ("Gemm", "MatMul", "Einsum"):
+        weights = [constant(part) for value in filter(None, node.inputs) for part in _parts(value)]
+        return any(each is not None and (each.dtype.kind != "f" or (each < 0).any()) for each in weights)
+    return bool(re.search("Gemm|MatMul|Conv|^If$|^Loop$", node.op_type))
 
 
 def _plain(node: ir.Node) -> str:

@@ -41,7 +41,8 @@ class _Deployable(nn.Module):
         if isinstance(result, Mapping):
             result = result["logits"] if "logits" in result else list(result.values())
         results = list(result) if isinstance(result, tuple | list) else [result]
-        if not all(map(torch.is_tensor, results)) or sum(each.shape[1:].numel() for each in results) != self.classes:
+        widths = [each.shape[1:].numel() for each in results if isinstance(each, Tensor) and each.ndim]
+        if len(widths) < len(results) or sum(widths) != self.classes:
             results = results[:1]
         return tuple(each if each.ndim == 2 else each.reshape(planes.shape[0], -1) for each in results)
 

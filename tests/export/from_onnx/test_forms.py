@@ -56,13 +56,14 @@ HEADS = f"{POOLED} a, b, c = Split<axis=1>(z) sa = Sigmoid(a) sb = Sigmoid(b) sc
         (f"{HEADS} y = Concat<axis=1>(sa, sb, sc)", SCORES, None),
         (f"{POOLED} p = Sigmoid(z) q = Sigmoid(z) y = Mean(p, q)", SCORES, None),
         (f"{POOLED} p = Sigmoid(z) q = Sigmoid(z) y = Max(p, q)", SCORES, None),
+        (f"{POOLED} p = Sigmoid(z) y = MatMul(p, eye)", SCORES, None),
         (f"{POOLED} n = Neg(z) e = Exp(n) d = Add(e, one) y = Reciprocal(d)", SCORES, None),
         (HEADS, "float[N, 1] sa, float[N, 1] sb, float[N, 1] sc", None),
         (HEADS, "float[N, 1] a, float[N, 1] b, float[N, 1] c", True),
     ],
 )
 def test_each_label_gets_one_sigmoid(export, tmp_path, body, outputs, told):
-    classifier = export(body, outputs, weights={"one": 1}, multi_label=told)
+    classifier = export(body, outputs, weights={"one": 1, "eye": np.eye(3)}, multi_label=told)
     assert (classifier.card.multi_label, classifier.card.format_version) == (True, 2)
     np.testing.assert_allclose(classifier.run(PIXELS), sigmoid(LOGITS), atol=1e-5)
     import_onnx(classifier.path, tmp_path / "again.onnx", ExportSpec(labels=Labels(list("xyz"))))
@@ -82,12 +83,12 @@ def test_a_lone_output_may_be_a_label_of_its_own(export):
     ("body", "expected"),
     [
         ("s = Sigmoid(z) y = Mul(s, z)", softmax(LOGITS * sigmoid(LOGITS))),
-        ("s = Sigmoid(z) y = MatMul(s, eye)", softmax(sigmoid(LOGITS))),
+        ("s = Sigmoid(z) y = MatMul(s, w)", softmax(sigmoid(LOGITS) @ (np.eye(3) - 0.01))),
         ("s = Sigmoid(z) y = LpNormalization<p=1>(s)", sigmoid(LOGITS) / sigmoid(LOGITS).sum(axis=1, keepdims=True)),
     ],
 )
 def test_a_sigmoid_near_the_end_does_not_make_several_labels(export, body, expected):
-    classifier = export(f"{POOLED} {body}", weights={"eye": np.eye(3)})
+    classifier = export(f"{POOLED} {body}", weights={"w": np.eye(3) - 0.01})
     assert not classifier.card.multi_label
     np.testing.assert_allclose(classifier.run(PIXELS), expected, atol=1e-5)
 

@@ -79,10 +79,10 @@ def test_a_networks_own_softmax_or_sigmoid_is_not_applied_twice(tmp_path, output
     assert Classifier(tmp_path / "m.onnx").run(image[None]) == pytest.approx(expected(logits).detach().numpy(), 1e-4)
 
 
-def filled_in(logits):
-    scores = torch.zeros_like(logits)
-    for at in range(3):
-        scores[:, at] = logits[:, at].sigmoid()
+def overwritten(logits, columns=3):
+    scores = logits.clone()
+    for at in range(columns):
+        scores[:, at] = scores[:, at].sigmoid()
     return scores
 
 
@@ -93,7 +93,7 @@ def filled_in(logits):
         (lambda z: list(z.unbind(1)), True),
         (lambda z: torch.stack([column.sigmoid() for column in z.unbind(1)], 1), False),
         (lambda z: {"hat": z[:, :1].sigmoid(), "others": z[:, 1:].sigmoid()}, False),
-        (filled_in, False),
+        (overwritten, False),
     ],
 )
 def test_each_label_of_a_multi_label_network_gets_one_sigmoid(tmp_path, ending, told):
@@ -111,6 +111,7 @@ def test_each_label_of_a_multi_label_network_gets_one_sigmoid(tmp_path, ending, 
     [
         (Ends(4, lambda z: z), "gives 4 scores, but there are 3 labels"),
         (Ends(3, lambda z: torch.cat([z[:, :2].sigmoid(), z[:, 2:]], 1)), "joins probabilities and logits"),
+        (Ends(3, lambda z: overwritten(z - 5, 2)), "joins probabilities and logits"),
         (nn.Conv2d(1, 3, 3), "fails on a 10x6 image.*--grey"),
         (nn.Conv2d(3, 3, (10, 6)), "fails on a 10x6 image.*width by height, so give --size 6x10"),
     ],
