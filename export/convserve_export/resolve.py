@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from convserve.errors import ModelError
+from convserve.model.paths import RUN_MODEL
 from convserve_export.from_onnx.importer import import_onnx
 from convserve_export.from_onnx.input_adapter import Layout
 from convserve_export.spec import ExportSpec
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
 _OTHER_SUFFIXES = (".h5", ".keras", ".pb", ".tflite", ".mlmodel", ".mar", ".pt2")
+_TORCH_FILES = ("checkpoint.pt", "config.json")
 _CODE = re.compile(r"(.+\.py|[\w.]{2,}):([^/\\].*)")
 
 
@@ -30,6 +32,8 @@ def export_source(
     layout: Layout | None,
     output: str | None,
 ) -> Exported:
+    if Path(source, RUN_MODEL).is_file() and not any(Path(source, name).exists() for name in _TORCH_FILES):
+        source = str(Path(source, RUN_MODEL))  # a run that was copied without its checkpoint
     if _is_onnx(source):
         _refuse("an ONNX file", weights=weights, weights_key=weights_key)
         return import_onnx(Path(source), out, given, layout, output)

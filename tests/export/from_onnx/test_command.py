@@ -82,6 +82,12 @@ def test_another_tools_file_is_never_overwritten(foreign, colours):
     assert path.read_bytes() == before
 
 
+def test_a_run_folder_without_its_checkpoint_stands_for_its_model(colours, tmp_path):
+    (tmp_path / "model.onnx").write_bytes(colours.read_bytes())
+    command(str(tmp_path), tmp_path / "padded.onnx", resize="pad")
+    assert Classifier(tmp_path / "padded.onnx").card.resize.mode == "pad"
+
+
 def test_size_is_width_by_height(foreign, tmp_path):
     (tmp_path / "labels.txt").write_text("a\nb\nc\nd\n")
     path = foreign(("n", 3, "h", "w"), flatten="pool")
