@@ -119,8 +119,8 @@ def test_each_route_takes_a_version(server):
         ("colours/features", 400, "bad_request", "layer"),
         ("colours/features?layer=conv9", 404, "layer_not_found", "'conv9'"),
         ("colours/features?layer=mean&count=257", 400, "bad_request", "256"),
-        ("fast/features?layer=mean", 409, "view_unavailable", "'slow.onnx'"),
-        ("fast/filters", 409, "view_unavailable", "'slow.onnx'"),
+        ("fast/features?layer=mean&stage=huge", 404, "layer_not_found", "'huge'"),
+        ("fast/filters", 409, "view_unavailable", "no convolution"),
         ("fast/report?input=3x16x16", 409, "view_unavailable", "'slow.onnx'"),
     ],
 )

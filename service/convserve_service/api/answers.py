@@ -24,8 +24,10 @@ from convserve_service.service import Service
 RANKED_IN_LANE = 20
 PREDICTION_BYTES = 400  # the object, and its JSON
 
+HeaderMap = dict[bytes, bytes]
 
-def admit(service: Service, model: ServedModel, scope: Scope) -> tuple[dict[bytes, bytes], Lease]:
+
+def admit(service: Service, model: ServedModel, scope: Scope) -> tuple[HeaderMap, Lease]:
     """The request's headers, and its lease, which the caller holds until the answer is sent."""
     headers = dict(scope["headers"])
     return headers, make_room(service, model, int(headers.get(b"content-length", 0)))
@@ -34,7 +36,7 @@ def admit(service: Service, model: ServedModel, scope: Scope) -> tuple[dict[byte
 async def answer_upload(
     service: Service,
     model: ServedModel,
-    headers: dict[bytes, bytes],
+    headers: HeaderMap,
     receive: Receive,
     lease: Lease,
     top_k: int,
@@ -52,13 +54,7 @@ async def answer_upload(
 
 
 async def answer_uploads(
-    service: Service,
-    model: ServedModel,
-    headers: dict[bytes, bytes],
-    receive: Receive,
-    lease: Lease,
-    top_k: int,
-    want: Want,
+    service: Service, model: ServedModel, headers: HeaderMap, receive: Receive, lease: Lease, top_k: int, want: Want
 ) -> list[Outcome]:
     """The outcome of each of the request's images."""
     entries = extract_images(await read_body(receive, service.settings, lease), headers, service.settings)
