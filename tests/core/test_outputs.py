@@ -126,6 +126,11 @@ def test_the_check_holds_for_probabilities_that_have_no_fixed_sum(wrong):
         check_agreement(Outputs(np.array([wrong])), right)
 
 
+def test_rounding_does_not_add_up_over_many_labels():
+    logits = np.random.default_rng(0).normal(size=(2, 3, 1000))
+    check_agreement(*(Outputs(1 / (1 + np.exp(logits[0] + error * logits[1]))) for error in (0.1, 0)))
+
+
 def test_files_and_buffers_are_one_image_each(colours, tmp_path):
     classifier, content = Classifier(colours), plain("blue")
     (path := tmp_path / "blue").write_bytes(content)

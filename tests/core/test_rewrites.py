@@ -61,8 +61,9 @@ def test_the_stem_is_folded_where_its_stride_divides_the_width(shape, kernel, se
     assert shapes_after(fold_stem, *convolution(shape, (8, shape[2], *kernel), settings)) == {(8, *folded): 1}
 
 
-def test_a_mean_for_each_pixel_keeps_the_stem_as_it_is():
-    model = convolution((8, 8, 3), (4, 3, 2, 2), "strides=[2,2]", mean=(1, 3, 8, 8))
+@pytest.mark.parametrize(("channels", "mean"), [(3, (1, 3, 8, 8)), (1, (1, 3, 1, 1))])
+def test_a_mean_for_each_pixel_or_for_more_channels_keeps_the_stem_as_it_is(channels, mean):
+    model = convolution((8, 8, channels), (4, 3, 2, 2), "strides=[2,2]", mean=mean)
     assert shapes_after(fold_stem, *model) == {(4, 3, 2, 2): 1}
 
 

@@ -7,6 +7,10 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from google.protobuf.message import DecodeError
+
+from convserve.errors import ModelError
+
 _MODULE = "onnx.onnx_ml_pb2"
 
 
@@ -31,4 +35,7 @@ __all__ = ["onnx", "parse"]
 
 def parse(model: str | os.PathLike[str] | bytes) -> onnx.ModelProto:
     """For a file that onnxruntime has opened. `file.read_model` is for one that may be anything."""
-    return onnx.ModelProto.FromString(model if isinstance(model, bytes) else Path(model).read_bytes())
+    try:
+        return onnx.ModelProto.FromString(model if isinstance(model, bytes) else Path(model).read_bytes())
+    except (OSError, DecodeError) as error:
+        raise ModelError(f"the file changed while it was being loaded: {error}") from None

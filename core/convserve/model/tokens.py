@@ -30,7 +30,7 @@ def drop_unread_tokens(model: onnx.ModelProto) -> bool:
         read_by = set().union(*(readers[name] for name in node.output))
         if read_by and read_by <= region and _keeps_tokens_apart(node, constants):
             region.add(position)
-    opset = max(each.version for each in model.opset_import if each.domain in ("", "ai.onnx"))
+    opset = next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
     if opset < _SLICE_OPSET or _SLICE_BOUNDS.keys() & constants or all(nodes[at].op_type != "MatMul" for at in region):
         return False
 

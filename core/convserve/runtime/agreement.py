@@ -42,7 +42,10 @@ def check_agreement(found: Outputs, expected: Outputs) -> None:
     ours, theirs = found.probabilities, expected.probabilities
     if ours.min() < 0:
         raise DeviceError("it gives negative probabilities for the sample images")
-    apart = max(divergences(theirs, ours).mean(), divergences(_softened(theirs), _softened(ours)).mean())
+    labels_given = np.maximum(theirs.sum(axis=1), 1)  # each label of a multi-label model adds rounding of its own
+    apart = max(
+        (divergences(theirs, ours) / labels_given).mean(), divergences(_softened(theirs), _softened(ours)).mean()
+    )
     if not apart <= MOST_DIVERGENCE:
         raise _differs("output", f"by {apart:.2g} nats; the limit is {MOST_DIVERGENCE:g}")
     if found.distance is not None and expected.distance is not None:

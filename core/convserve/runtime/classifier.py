@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import itertools
-import math
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -32,6 +31,7 @@ from convserve.runtime.devices import Device, Engine
 from convserve.runtime.engines import choose_backend, seconds_per_image
 from convserve.runtime.gpus import Gpus
 from convserve.runtime.memory import release_freed_memory
+from convserve.runtime.output_checks import check_outputs, check_probabilities
 from convserve.runtime.outputs import EVERYTHING, Floats, Outputs, Probabilities, Want
 from convserve.runtime.parallel import map_in_order
 from convserve.runtime.session import OnnxRuntimeSession, Session
@@ -67,11 +67,11 @@ class Classifier:
     ) -> None:
         self.path = model_file(path)
         self.cores = cores or cpu_budget()
-        self._stamp = stamp_of(self.path)
+        self._name, self._stamp = self.path.name, stamp_of(self.path)
         reference, self.card = _open(self.path)
         samples = sample_pixels(self.card.resize)
         outputs = self._checked(functools.partial(reference.infer, free_scratch_memory=True), samples[:2], EVERYTHING)
-        _check_range(outputs.probabilities, self.card, self.path)
+        check_probabilities(outputs.probabilities, self.card, self._name)
         self.has_distance = outputs.distance is not None
         self.embedding_size: int | None = None if outputs.embedding is None else outputs.embedding.shape[1]
 
@@ -131,7 +131,7 @@ class Classifier:
         """The size of an embedding. Raises, with the remedy, if the file has none."""
         if self.embedding_size is None:
             raise UnavailableViewError(
-                f"{self.path.name} has no embedding output; `convserve export` adds one to a model that has pooled "
+                f"{self._name} has no embedding output; `convserve export` adds one to a model that has pooled "
                 "features, so export it again"
             )
         return self.embedding_size
@@ -272,25 +272,12 @@ class Classifier:
 
     def _checked(self, infer: Callable[[Pixels, Want], Outputs], pixels: Pixels, want: Want) -> Outputs:
         try:
-            outputs = probabilities, distance, embedding = infer(pixels, want)
+            outputs = infer(pixels, want)
         except ModelError as error:
-            raise ModelError(f"{self.path.name} failed to run: {error}") from None
-        count = len(pixels)
-        if probabilities.shape != (count, len(self.card.labels)):
-            raise ModelError(
-                f"{self.path.name} gave an output of shape {list(probabilities.shape)} "
-                f"for {count} images and {len(self.card.labels)} labels"
-            )
-        if not np.isfinite(probabilities).all():
-            raise ModelError(f"{self.path.name} gave a probability that is not a finite number")
-        if distance is not None and (distance.shape != (count,) or not math.isfinite(sum(distance.tolist()))):
-            raise ModelError(f"{self.path.name} gave no distance that is one finite number for each image")
-        if embedding is None:
-            return outputs
-        if embedding.ndim != 2 or len(embedding) != count or not np.isfinite(embedding).all():
-            raise ModelError(f"{self.path.name} gave no embedding that is one finite vector for each image")
-        # In bf16 and fp16, the graph's own scaling leaves the length off in its third digit.
-        embedding /= np.maximum(np.linalg.norm(embedding, axis=1, keepdims=True), 1e-12)
+            raise ModelError(f"{self._name} failed to run: {error}") from None
+        check_outputs(outputs, len(pixels), self.card, self._name)
+        if (embedding := outputs.embedding) is not None:  # bf16 and fp16 leave its length off in the third digit
+            embedding /= np.maximum(np.linalg.norm(embedding, axis=1, keepdims=True), 1e-12)
         return outputs
 
 
@@ -298,14 +285,6 @@ def _is_one_image(images: object) -> bool:
     if isinstance(images, np.ndarray):
         return images.ndim < 4
     return isinstance(images, _ONE_IMAGE) or hasattr(images, "read")
-
-
-def _check_range(probabilities: Probabilities, card: ModelCard, path: Path) -> None:
-    if card.multi_label:
-        if (outside := probabilities[np.abs(probabilities - 0.5) > 0.501]).size:
-            raise ModelError(f"{path.name} gave a probability of {outside[0]:.4g}, which is not from 0 to 1")
-    elif not np.allclose(total := probabilities.sum(axis=1), 1, atol=0.01):
-        raise ModelError(f"{path.name} gave probabilities that sum to {total[0]:.4g}, not 1")
 
 
 def _open(path: Path) -> tuple[OnnxRuntimeSession, ModelCard]:

@@ -31,12 +31,15 @@ def fold_stem(graph: Any) -> None:
     """
     ops = operators()
     for conv, weight in _convolutions(graph):
-        steps, node = [], conv.input_value(0).node
+        steps: list[tuple[Any, Floats]] = []
+        node = conv.input_value(0).node
         while node.get_type_name() in _NORMALISING and (values := _constant(node, 1)) is not None:
             steps.insert(0, (getattr(ops, node.get_type_name().lower()), values))
             node = node.input_value(0).node
         transpose = node.input_value(0).node if node.get_type_name() == "Convert" else node
         if transpose.get_type_name() != "Transpose" or not np.array_equal(_constant(transpose, 1), _CHANNELS_FIRST):
+            continue
+        if _sides(transpose.output(0)) != _sides(conv.input_value(0)):  # as when a mean spreads grey to three channels
             continue
         (channels, height, width), (down, across) = _sides(conv.input_value(0)), conv.get_strides()
         (top, left), (bottom, _) = conv.get_pads_begin(), conv.get_pads_end()
@@ -107,7 +110,7 @@ def _convolutions(graph: Any) -> list[tuple[Any, Floats]]:
         for node in graph.get_ordered_ops()
         if node.get_type_name() == "Convolution"
         and list(node.get_dilations()) == [1, 1]
-        and all(side.is_static for side in list(node.input_value(0).partial_shape)[1:])
+        and _sides(node.input_value(0))
         and node.get_output_element_type(0).get_type_name() == "f32"
         and (weight := _constant(node, 1)) is not None
     ]
@@ -124,4 +127,6 @@ def _constant(node: Any, index: int) -> Any:
 
 
 def _sides(value: Any) -> list[int]:
-    return [side.get_length() for side in list(value.partial_shape)[1:]]
+    """Its shape without the batch, or nothing if that is not known."""
+    sides = list(value.partial_shape)[1:] if value.partial_shape.rank.is_static else []
+    return [side.get_length() for side in sides] if all(side.is_static for side in sides) else []
