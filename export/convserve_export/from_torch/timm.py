@@ -52,7 +52,7 @@ def _load_trained(name: str, options: dict[str, Any], given: ExportSpec, weights
     options = args.timm_options() | options
     stated = _stated_by(options).merge(args.stated())
     spec = given.merge(stated)
-    if isinstance(args.model, str) and args.model.startswith(f"{timm_name(name)}."):
+    if isinstance(args.model, str) and args.model.removeprefix("hf-hub:timm/").startswith(f"{timm_name(name)}."):
         name = args.model  # its tag, as in resnet18.a1_in1k, chose the preprocessing
     options = _at_size(name, options, spec.size) | {"pretrained": False, "in_chans": spec.channels or 3}
 

@@ -156,8 +156,9 @@ def test_args_that_cannot_be_read_need_the_options_that_replace_them(tmp_path):
     assert (source.card.resize.shape, source.mean, source.card.multi_label) == ((48, 64, 3), [0.1] * 3, True)
 
 
-def test_what_args_leave_open_comes_from_the_tag_that_was_trained(tmp_path):
-    weights = trained(tmp_path / "w.pt", timm.create_model("resnet18", num_classes=2), model="resnet18.tv_in1k")
+@pytest.mark.parametrize("model", ["resnet18.tv_in1k", "hf-hub:timm/resnet18.tv_in1k"])
+def test_what_args_leave_open_comes_from_the_tag_that_was_trained(tmp_path, model):
+    weights = trained(tmp_path / "w.pt", timm.create_model("resnet18", num_classes=2), model=model)
     rule = load_timm("timm/resnet18", TWO_CLASSES, weights).card.resize
     assert rule == ResizeRule(height=224, width=224, crop_fraction=0.875, filter="bilinear")
 
