@@ -25,7 +25,7 @@ from convserve.features.graph import Branch, keep_outputs
 from convserve.imaging.decode import Pixels
 from convserve.model.card import DISTANCE_NAME, EMBEDDING_NAME, OUTPUT_NAME, ResizeRule
 
-RANK = 24  # more directions cost more, and told foreign images no better
+RANK = 16  # more directions cost more, and told foreign images no better
 FOLDS = 10
 NEIGHBOURHOOD = 5  # images, on average, that stand in for a group where none are given
 FEWEST_IMAGES, MOST_IMAGES = 10, 10_000  # to fit on
