@@ -118,13 +118,13 @@ class Classifier:
             raise ValueError(f"top_k is {top_k}; it must be at least 1")
         if min_confidence is not None and not 0 <= min_confidence <= 1:
             raise ValueError(f"min_confidence is {min_confidence}; it must be from 0 to 1")
-        answers = self._answer_all(images, top_k, min_confidence, Want.ANSWER)
+        answers = self._one_or_many(images, Want.ANSWER, lambda outputs: self.answer(outputs, top_k, min_confidence))
         return answers[0] if _is_one_image(images) else answers
 
     def embed(self, images: ImageSource | Iterable[ImageSource]) -> Floats:
         """float32 [features] of length 1 for one image, or [N, features] for many. It takes what `predict` takes."""
         size = self.need_embedding()
-        rows = [answer.embedding for answer in self._answer_all(images, 1, None, Want.EMBEDDING)]
+        rows = self._one_or_many(images, Want.EMBEDDING, lambda outputs: np.asarray(outputs.embedding))
         return np.array(rows, np.float32).reshape(size if _is_one_image(images) else (-1, size))
 
     def need_embedding(self) -> int:
@@ -225,15 +225,16 @@ class Classifier:
         opener.shutdown(wait=False)
         return opening
 
-    def _answer_all(self, images: Any, top_k: int, min_confidence: float | None, want: Want) -> list[Answer]:
+    def _one_or_many(self, images: Any, want: Want, rows: Callable[[Outputs], Iterable[R]]) -> list[R]:
+        """As `_map`, for what a user gives. The first bad image raises."""
         sources = [images] if _is_one_image(images) else list(images)
-        answers = []
-        for position, outcome in enumerate(self.answers(sources, None, top_k, min_confidence, want)):
+        results = []
+        for position, outcome in enumerate(self._map(sources, None, want, rows)):
             if isinstance(outcome, ImageError):
                 name = sources[position] if isinstance(sources[position], str | os.PathLike) else f"image {position}"
                 raise type(outcome)(f"{name}: {outcome}")
-            answers.append(outcome)
-        return answers
+            results.append(outcome)
+        return results
 
     def _map(
         self, images: Sequence[ImageSource], decode: Decode | None, want: Want, rows: Callable[[Outputs], Iterable[R]]
