@@ -1,6 +1,9 @@
 import json
+import os
+import re
 import subprocess
 import sys
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import distributions
 from pathlib import Path
@@ -55,3 +58,26 @@ def test_a_plain_install_serves_the_bundled_model_without_torch(route, real_data
     model = next(tmp_path.glob("venv/lib/*/site-packages/convserve/bundled/*.onnx"))
     scored = subprocess.check_output([command, "eval", model, real_data("cifar10"), "--json"], cwd=tmp_path)
     assert json.loads(scored)["top1"] == pytest.approx(right / len(files), abs=2e-4)
+
+
+@pytest.mark.real_data
+def test_an_extra_that_is_installed_after_make_gpu_leaves_the_cuda_build(tmp_path):
+    """With stand-ins for the wheels, of which the real CUDA one needs gigabytes."""
+    (version,) = re.findall(r"^onnxruntime==(.*)", (CHECKOUT / "constraints.txt").read_text(), re.MULTILINE)
+    for name, module in (("onnxruntime", "onnxruntime"), ("onnxruntime_gpu", "onnxruntime"), ("extra", "extra")):
+        info, needs = f"{name}-{version}.dist-info", "Requires-Dist: onnxruntime\n" * (name == "extra")
+        with zipfile.ZipFile(tmp_path / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{module}.py", f"print({name!r})")
+            wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}")
+            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+            wheel.writestr(f"{info}/RECORD", f"{module}.py,,\n{info}/METADATA,,\n{info}/WHEEL,,\n{info}/RECORD,,\n")
+    venv = tmp_path / "venv"
+    offline = os.environ | {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path), "PIP_CONFIG_FILE": os.devnull}
+    for command in (
+        [sys.executable, "-m", "venv", venv],
+        [venv / "bin/pip", "install", "onnxruntime"],
+        ["make", "gpu", f"VENV={venv}", f"--old-file={venv}/.serve"],
+        [venv / "bin/pip", "install", "extra"],
+    ):
+        subprocess.run(command, cwd=CHECKOUT, env=offline, check=True)
+    assert subprocess.check_output([venv / "bin/python", "-m", "onnxruntime"], text=True) == "onnxruntime_gpu\n"
