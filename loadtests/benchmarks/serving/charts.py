@@ -41,7 +41,10 @@ def draw_trained(models: dict[str, list[TrainedModel]], path: Path) -> None:
             bar = [[100 * (each.top1 - low)], [100 * (high - each.top1)]]
             point = each.rate, 100 * each.top1
             axes.errorbar(*point, yerr=bar, fmt="o", color=next(colours, "#666"), elinewidth=0.6)
-            axes.annotate(each.title.replace(", ", "\n"), point, (5, -3), textcoords="offset points", size=8, va="top")
+            # Our two points lie close together, so their labels go on opposite sides.
+            offset, side = (-6, "right") if each is entrants[1] else (6, "left")
+            label = each.title.replace(", ", "\n")
+            axes.annotate(label, point, (offset, 0), textcoords="offset points", size=8, ha=side, va="center")
         axes.set(title=name, xlabel="Answers a second", ylabel="Top-1, % (95% interval)")
         axes.set_xlim(0, 1.3 * max(each.rate for each in entrants))
         axes.spines[["top", "right"]].set_visible(False)

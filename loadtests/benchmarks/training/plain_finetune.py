@@ -5,6 +5,7 @@ Usage: python plain_finetune.py TRAIN_FOLDER TIMM_NAME EPOCHS LEARNING_RATE OUT.
 
 import functools
 import sys
+from typing import Any
 
 import timm
 import torch
@@ -24,7 +25,7 @@ def load(path: str) -> Image.Image:
 def main(folder: str, name: str, epochs: int, learning_rate: float, out: str) -> None:
     torch.manual_seed(0)
     images = datasets.ImageFolder(folder, loader=load)
-    network = timm.create_model(name, pretrained=True, num_classes=len(images.classes))
+    network: Any = timm.create_model(name, pretrained=True, num_classes=len(images.classes))
     images.transform = transforms.Compose(
         [
             transforms.RandomResizedCrop(SIZE, (0.5, 1), interpolation=Image.Resampling.BICUBIC),
