@@ -51,7 +51,7 @@ def create_app(models: PathName | Iterable[PathName] = (), **options: Any) -> Fa
     The models are freed when its lifespan ends, or when nothing refers to it any more.
     """
     paths = [Path(models)] if isinstance(models, str | os.PathLike) else [Path(model) for model in models]
-    service, watcher = single_process(paths, Settings.checked(**options))
+    service, watcher, _ = single_process(paths, Settings.checked(**options))
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -109,7 +109,7 @@ def _middleware(service: Service) -> list[Middleware]:
     layers = [Middleware(Observe, service.access_log)]
     if settings.cors_origins:
         origins = [origin.strip().rstrip("/") for origin in settings.cors_origins.split(",")]
-        shown = ["Retry-After", "X-Request-ID"]
+        shown = ["Retry-After", "X-Request-ID", "X-Decision", "X-Labels"]
         layers += [Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=shown)]
     if settings.api_key:
         open_paths = {path for path, route in service.metrics.routes.items() if route.kind in _open_kinds(settings)}

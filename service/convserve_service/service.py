@@ -1,5 +1,6 @@
 """Everything that one serving process holds, put together."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from prometheus_client.core import Metric
 
 from convserve.cpus import cpu_budget
 from convserve_service.errors import RequestError
+from convserve_service.models.footprint import SESSION_COPIES
 from convserve_service.models.store import ModelStore
 from convserve_service.models.watcher import ModelWatcher
 from convserve_service.scheduling.batcher import Batcher
@@ -14,6 +16,7 @@ from convserve_service.scheduling.clock import Clock
 from convserve_service.scheduling.explainer import Explainer
 from convserve_service.scheduling.lane import Decoder
 from convserve_service.scheduling.memory_budget import MemoryBudget
+from convserve_service.scheduling.memory_plan import plan_memory
 from convserve_service.scheduling.watchdog import Watchdog
 from convserve_service.settings import Settings
 from convserve_service.telemetry.access_log import AccessLog
@@ -23,10 +26,10 @@ from convserve_service.telemetry.shared_counters import SharedCounters
 
 
 class Service:
-    """For one of `workers` processes. `store` holds its models already, and they are warm."""
+    """For one process. `settings` are those of a MemoryPlan. `store` holds its models already, and they are warm."""
 
-    def __init__(self, settings: Settings, counters: SharedCounters, store: ModelStore, workers: int = 1) -> None:
-        self.settings, self.store, self.workers = settings, store, workers
+    def __init__(self, settings: Settings, counters: SharedCounters, store: ModelStore) -> None:
+        self.settings, self.store, self._counters = settings, store, counters
         self.stopping = False
         self.tracing = None
         if settings.traces:
@@ -40,6 +43,8 @@ class Service:
 
         self.uploads = MemoryBudget(counters, settings.upload_budget_mb, "upload_budget_mb")
         decoding = MemoryBudget(counters, settings.decode_budget_mb, "decode_budget_mb")
+        if settings.memory_mb:
+            store.make_room = functools.partial(_room_for_models, decoding, settings, store.file_bytes)
         decoder, clock = Decoder(settings, decoding), Clock()
         self._watchdog = Watchdog(settings.run_timeout_s, counters, clock)
         self.batcher = Batcher(settings, self.lanes, counters, decoder, self._watchdog, clock, self.tracing)
@@ -48,9 +53,14 @@ class Service:
         self.metrics = Metrics(counters, self._model_families)
         self.metrics.add_gauge("queue_depth", "Images waiting for a lane.", lambda: self.batcher.depth)
         self.metrics.add_gauge("lanes", "Batches that can run at once.", lambda: counters.total(lanes_slot))
-        self.metrics.add_gauge("upload_bytes", "Request bodies in flight.", lambda: self.uploads.used)
+        self.metrics.add_gauge("upload_bytes", "Request bodies and answers in flight.", lambda: self.uploads.used)
+        self._connections_slot = connections_slot = counters.new_gauge()
+        self.metrics.add_gauge("connections", "Connections, and gRPC calls.", lambda: counters.total(connections_slot))
         self.metrics.add_gauge("decode_bytes", "Memory reserved for decoding.", lambda: decoding.used)
         self.access_log = AccessLog(self.metrics, self.tracing, settings.access_log)
+
+    def count_connections(self, count: int) -> None:
+        self._counters.own[self._connections_slot] = count
 
     def flush(self) -> None:
         if self.tracing:
@@ -73,13 +83,22 @@ class Service:
         yield from load_families(self.store.catalog.failed, self.store.catalog.failures)
 
 
-def single_process(paths: Sequence[Path], settings: Settings) -> tuple[Service, ModelWatcher]:
-    """A service with its models loaded and warm, and their watcher, which has started."""
+def _room_for_models(decoding: MemoryBudget, settings: Settings, planned_bytes: int, file_bytes: int) -> float:
+    """Models that come after start-up get their memory from the decode budget. Each process loads them."""
+    workers = settings.workers or 1
+    sessions = workers if (settings.cores or 1) <= workers else 2 * workers
+    decoding.limit = settings.decode_budget_mb * 1e6 - sessions * SESSION_COPIES * max(0, file_bytes - planned_bytes)
+    return decoding.limit / 1e6 / workers
+
+
+def single_process(paths: Sequence[Path], settings: Settings) -> tuple[Service, ModelWatcher, tuple[str, ...]]:
+    """A service with its models loaded and warm; their watcher, which has started; and the memory plan's notes."""
     counters = SharedCounters()
     store = ModelStore(settings, counters)
     watcher = ModelWatcher(paths, store, settings.poll_s)
     watcher.load_all()
-    store.warm_up(settings.cores or cpu_budget())
+    settings, notes = plan_memory(settings, watcher.catalog.entries, settings.cores or cpu_budget(), lambda _: 1)
+    store.warm_up(settings.cores or 1)
     service = Service(settings, counters, store)
     watcher.start()
-    return service, watcher
+    return service, watcher, notes

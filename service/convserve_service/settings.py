@@ -8,6 +8,7 @@ from pydantic import Field, SecretStr, ValidationError, field_validator, model_v
 from pydantic_core import PydanticUseDefault
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from convserve.cgroups import memory_limit_mb
 from convserve.errors import ConvserveError
 from convserve.runtime.devices import Device, Engine
 
@@ -28,18 +29,22 @@ class Settings(BaseSettings):
     engine: Engine = Field("auto", description="On the CPU, auto takes OpenVINO where it is faster and agrees.")
     cores: int | None = Field(None, ge=1, description="Cores to use. Default: all that the container allows.")
     workers: int | None = Field(None, ge=1, description="Processes. Default: as many as the models' speed calls for.")
+    memory_mb: float | None = Field(
+        None, gt=0, description="Memory to use, which the budgets and limits follow. Default: the container's limit."
+    )
     max_batch: int = Field(32, ge=1, description="Most images in one run. Slow models take fewer.")
     poll_s: float = Field(1, gt=0, description="How often model folders are checked for changes.")
 
     max_body_mb: float = Field(100, gt=0, description="Largest request body.")
     max_megapixels: float = Field(120, gt=0, description="Largest image.")
     max_images: int = Field(256, ge=1, description="Most images in one request.")
+    max_connections: int = Field(16_384, ge=16, description="In each process. Past it, the quietest are closed.")
     header_timeout_s: float = Field(10, gt=0, description="Time allowed for sending a request's headers.")
-    body_timeout_s: float = Field(60, gt=0, description="Time allowed for sending a request's body.")
+    body_timeout_s: float = Field(60, gt=0, description="Time allowed for sending a body, or reading an answer.")
 
     max_queue: int = Field(2048, ge=1, description="Most images that may wait for a model, in each process.")
-    queue_timeout_s: float = Field(5, gt=0, description="Longest wait in a burst; a tenth of it in lasting overload.")
-    upload_budget_mb: float = Field(512, gt=0, description="Memory for all request bodies in flight.")
+    queue_timeout_s: float = Field(5, gt=0, description="Longest wait in a burst. In overload it is shorter.")
+    upload_budget_mb: float = Field(512, gt=0, description="Memory for all request bodies and answers in flight.")
     decode_budget_mb: float = Field(2048, gt=0, description="Memory for all images that are being decoded.")
     run_timeout_s: float = Field(60, gt=0, description="A batch that takes longer fails, and so does liveness.")
     drain_delay_s: int = Field(1, ge=0, description="After SIGTERM, how long to go on serving while not ready.")
@@ -82,7 +87,7 @@ class Settings(BaseSettings):
     def checked(cls, **options: Any) -> Self:
         """`options` over the environment over the defaults. Raises SettingsError, which never shows the key."""
         try:
-            return cls(**options)
+            settings = cls(**options)
         except ValidationError as error:
             fault = error.errors()[0]
             cause = fault["msg"].removeprefix("Value error, ")
@@ -92,6 +97,7 @@ class Settings(BaseSettings):
             where = flag(name) if name in options else ENV_PREFIX + name.upper()
             value = "not valid" if name == "api_key" else repr(fault["input"])
             raise SettingsError(f"{where} is {value}: {cause}") from None
+        return settings.model_copy(update={"memory_mb": settings.memory_mb or memory_limit_mb()})
 
 
 def flag(name: str) -> str:

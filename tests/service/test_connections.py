@@ -1,4 +1,4 @@
-"""What uvicorn's own connection does, and our extension of it must go on doing."""
+"""HTTP/1.1 as real sockets speak it to a real server."""
 
 import contextlib
 import http.client
@@ -58,8 +58,8 @@ def test_what_is_pipelined_behind_a_closing_request_does_not_cost_it_its_answer(
 
 def test_an_idle_connection_is_closed(colours):
     impatient = """
-from convserve_service.server import uvicorn_protocol
-uvicorn_protocol.KEEP_ALIVE_S = 1
+from convserve_service.server import clients
+clients.KEEP_ALIVE_S = 1
 import convserve.__main__
 """
     with serving(colours, command=(sys.executable, "-c", impatient)) as server, connected(server) as (client, answers):

@@ -80,14 +80,14 @@ def test_what_is_not_http(strict):
         assert answer(client) == (400, "bad_request")
 
 
-def test_uploads_share_one_budget_across_processes(strict):
-    large = encode(Image.new("RGB", (400, 400), "red"), "BMP")
-    with started(strict, post_head(900_000) + bytes(800_000)):
-        wait_for(lambda: strict.metric("convserve_upload_bytes") == 800_000)
-        for body in (large, large, [large]):
-            reply = strict.post("/predict", body)
-            assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
+def test_uploads_share_one_budget_across_processes_and_a_stalled_one_gives_way(strict):
+    large = encode(Image.new("RGB", (500, 500), "red"), "BMP")
+    with started(strict, post_head(400_000) + bytes(390_000)):
+        wait_for(lambda: strict.metric("convserve_upload_bytes") == 390_000)
         assert strict.post("/predict", plain("red")).status == 200
+        reply = strict.post("/predict", large)
+        assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
+        wait_for(lambda: strict.post("/predict", large).status == 200)  # the stalled upload has given way
     wait_for(lambda: strict.metric("convserve_upload_bytes") == 0)
     assert strict.post("/predict", large).status == 200
 

@@ -59,8 +59,8 @@ async def classify(
         left.add_done_callback(lambda _: job.fail(RequestError("client_gone", "the client left")))
     try:
         return await job.answer
-    except BaseException:
-        service.batcher.withdraw(model, job)
+    except BaseException as error:
+        service.batcher.withdraw(model, job, gave_up=isinstance(error, asyncio.CancelledError | RequestError))
         raise
     finally:
         if left:

@@ -26,6 +26,10 @@ class ModelFile(NamedTuple):
     def at(cls, path: Path, name: str, version: str = FIRST_VERSION) -> "ModelFile":
         return cls(printable(name), printable(version), path, stamp_of(path))
 
+    @property
+    def size(self) -> int:
+        return self.stamp[1] if self.stamp else 0
+
 
 def rank_of(version: str) -> Rank | None:
     """For ordering: 10 comes after 9, and 1.0 is 1. None if it is not a version."""

@@ -1,7 +1,10 @@
 """The models that one process has loaded, by name and version. It holds what the watcher's catalog lists."""
 
 import gc
+import math
 import mmap
+from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from convserve.errors import ModelError
@@ -11,10 +14,15 @@ from convserve.runtime.devices import Device, Engine
 from convserve.runtime.memory import release_freed_memory
 from convserve_service.errors import RequestError
 from convserve_service.models.discovery import ModelFile, rank_of
+from convserve_service.models.footprint import CODE_MB, loading_mb, resident_mb
 from convserve_service.models.served_model import ServedModel
 from convserve_service.settings import Settings
 from convserve_service.telemetry.model_metrics import ModelMetrics
 from convserve_service.telemetry.shared_counters import SharedCounters
+
+
+class NotNowError(ModelError):
+    """The file may well be sound, but there was no permission, no I/O or no memory to load it."""
 
 
 class Entry(NamedTuple):
@@ -27,6 +35,8 @@ class Entry(NamedTuple):
     precision: str
     seconds_per_image: float
     notes: tuple[str, ...]
+    input_pixels: int
+    resident_mb: float  # of the whole process, once it had loaded this file
 
 
 class Catalog(NamedTuple):
@@ -55,6 +65,9 @@ class ModelStore:
         self._settings, self._counters = settings, counters
         self.cores: int | None = None  # this process's, once it is known
         self._loaded: dict[int, ServedModel] = {}  # by block
+        self._sizes: dict[int, int] = {}  # of their files
+        # Told the bytes of all loaded files, it gives the megabytes that this process may take to load another.
+        self.make_room: Callable[[int], float] = self._room_at_start
         self._staged = self._live = _Table(Catalog(), {})
         self._switch = memoryview(mmap.mmap(-1, 8)).cast("q")
 
@@ -65,6 +78,10 @@ class ModelStore:
     @property
     def versions(self) -> dict[str, list[ServedModel]]:
         return self._table().versions
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(self._sizes[block] for block in self._loaded)
 
     def every(self) -> list[ServedModel]:
         return [model for models in self.versions.values() for model in models]
@@ -97,9 +114,15 @@ class ModelStore:
 
     def load(self, file: ModelFile, block: int) -> Entry:
         """As the first process to load `file`. It is served once a catalog lists it."""
+        self.drop_unlisted()  # what another process failed to load
         self._counters.block(block).clear()
-        found = self._open(file, block, self._settings.device, self._settings.engine)
-        return Entry(file, block, found.device, found.engine, found.precision, found.seconds_per_image, found.notes)
+        engine, notes = self._settings.engine, []
+        if engine == "auto" and loading_mb(file.size, with_openvino=True) > self.make_room(self.file_bytes):
+            engine, notes = "onnxruntime", ["There is too little memory to try any engine but onnxruntime."]
+        found = self._open(file, block, self._settings.device, engine)
+        release_freed_memory()
+        runtime = found.device, found.engine, found.precision, found.seconds_per_image, (*found.notes, *notes)
+        return Entry(file, block, *runtime, found.card.resize.height * found.card.resize.width, resident_mb())
 
     def publish(self, catalog: Catalog) -> None:
         """All three steps, for a process that is the only one."""
@@ -121,6 +144,7 @@ class ModelStore:
     def drop_unlisted(self) -> None:
         self._live = self._table()
         self._loaded = {entry.block: self._loaded[entry.block] for entry in self._live.catalog.entries}
+        self.make_room(self.file_bytes)
 
     def free_memory(self) -> None:
         gc.collect()
@@ -130,20 +154,43 @@ class ModelStore:
         staged = self._staged
         return staged if staged.catalog.number <= self._switch[0] else self._live
 
+    def _room_at_start(self, _: int) -> float:
+        return (self._settings.memory_mb or math.inf) - resident_mb() - CODE_MB
+
     def _open(self, file: ModelFile, block: int, device: Device, engine: Engine) -> Classifier:
+        needed_mb, room_mb = loading_mb(file.size, engine == "openvino"), self.make_room(self.file_bytes)
+        if needed_mb > room_mb:
+            raise NotNowError(
+                f"{file.path} does not fit: loading it takes {needed_mb:.0f} MB of memory, and {max(0, room_mb):.0f} "
+                "are free; raise the container's limit or --memory-mb, or serve fewer or smaller models"
+            )
         try:
+            _read_through(file.path)
             classifier = Classifier(file.path, device, self.cores or self._settings.cores, engine)
             if self.cores:
                 _warm_up(classifier)
         except ModuleNotFoundError:  # the command names the extra
             raise
+        except MemoryError:
+            raise NotNowError(f"there is not enough memory to load {file.path}") from None
+        except OSError as error:
+            raise NotNowError(f"{file.path} cannot be read: {error.strerror or error}") from None
         except Exception as error:  # whatever a file does, the server must outlive it
             raise ModelError(str(error)) from None
         if stamp_of(file.path) != file.stamp:
             raise ModelError(f"{file.path} has changed since the server first saw it")
         metrics = ModelMetrics(self._counters.block(block), classifier)
         self._loaded[block] = ServedModel(file.name, file.version, classifier, metrics)
+        self._sizes[block] = file.size
         return classifier
+
+
+def _read_through(path: Path) -> None:
+    """The engines call a file that they cannot read a bad model. After this they find it in the system's cache."""
+    if path.is_file():
+        with path.open("rb", buffering=0) as file:
+            while file.read(1 << 20):
+                pass
 
 
 def _warm_up(classifier: Classifier) -> None:

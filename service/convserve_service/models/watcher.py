@@ -11,8 +11,10 @@ from convserve.errors import ModelError
 from convserve.files import stamp_of
 from convserve.runtime.classifier import BUNDLED_MODEL
 from convserve_service.models.discovery import ModelFile, model_files, rank_of
-from convserve_service.models.store import Catalog, Entry
+from convserve_service.models.store import Catalog, Entry, NotNowError
 from convserve_service.telemetry.shared_counters import BLOCKS
+
+RETRY_POLLS = 3  # between attempts at a file that could not be read
 
 logger = logging.getLogger("convserve")
 
@@ -38,7 +40,7 @@ class ModelWatcher:
         self._store, self._interval_s = store, interval_s
         self.catalog, self._numbers = Catalog(), itertools.count(1)
         self._failed: dict[ModelFile, Exception] = {}
-        self._failures, self._bad_scans, self._unloaded = 0, 0, False
+        self._failures, self._bad_scans, self._polls, self._unloaded = 0, 0, 0, False
         self._blocks = itertools.cycle(range(BLOCKS))  # in turn, as requests under way may still count in an old one
         self._stop, self._thread = threading.Event(), threading.Thread()
 
@@ -89,6 +91,7 @@ class ModelWatcher:
         if self._unloaded:  # a turn later, when the requests that were using the model have ended
             self._store.free_memory()
         before = set(self.catalog.entries)
+        self._polls += 1
         try:
             self._follow(self._scan())
             self._bad_scans = 0
@@ -127,15 +130,17 @@ class ModelWatcher:
 
     def _try(self, file: ModelFile, seen: list[ModelFile]) -> Entry | Exception | None:
         """Serve `file` in place of any other of its name and version. Returns why not, the first time only."""
+        earlier = self._failed.get(file)
         try:
             if rank_of(file.version) is None:
                 raise ModelError(f"{file.path}: a version's folder must be a number, such as 2 or 1.10")
             _check_unambiguous(file, seen)
-            if isinstance(self._failed.get(file), _UnusableError):
+            if isinstance(earlier, _UnusableError) or (isinstance(earlier, NotNowError) and self._polls % RETRY_POLLS):
                 return None
             return self._serve(file)
         except ModelError as error:
-            is_new = file not in self._failed and stamp_of(file.path) == file.stamp  # or it was being replaced
+            is_new = not earlier or isinstance(earlier, NotNowError) != isinstance(error, NotNowError)
+            is_new = is_new and stamp_of(file.path) == file.stamp  # or it was being replaced
             self._failures += is_new
             self._failed[file] = type(error)(str(error))  # a traceback would hold on to the weights
             return self._failed[file] if is_new else None
@@ -152,7 +157,7 @@ class ModelWatcher:
             if isinstance(error, ModuleNotFoundError) and not self.catalog.entries:  # the command names the extra
                 raise
             self._worker_ended = isinstance(error, WorkerEndedError)
-            if self._worker_ended and file not in self._failed:  # it gets a second chance
+            if isinstance(error, NotNowError) or (self._worker_ended and file not in self._failed):  # a second chance
                 raise
             raise _UnusableError(str(error)) from None
         return entry
@@ -197,4 +202,7 @@ def _log_loaded(entry: Entry) -> None:
 
 
 def _log_failure(file: ModelFile, error: Exception) -> None:
-    logger.error("model not loaded: %s", error, extra={"fields": {"model": file.name, "version": file.version}})
+    outlook = " yet, and will be tried again" if isinstance(error, NotNowError) else ""
+    logger.error(
+        "model not loaded%s: %s", outlook, error, extra={"fields": {"model": file.name, "version": file.version}}
+    )

@@ -70,7 +70,7 @@ class Explainer:
         def work() -> T:
             started = self._clock.now()
             try:
-                pixels = self._decoder.decode(model.classifier.card.resize, False, image)
+                pixels = self._decoder.decode(model.classifier.card.resize, image, may_be_large=True)
             finally:
                 moments.extend((started, self._clock.now()))
             return view(pixels)

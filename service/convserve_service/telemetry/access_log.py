@@ -18,6 +18,12 @@ _REQUEST_ID = re.compile(rb"[\w.:=-]{1,128}")
 logger = logging.getLogger("convserve")
 
 
+def request_id(headers: dict[bytes, bytes]) -> bytes:
+    """The client's own, if it is safe to repeat."""
+    sent = headers.get(b"x-request-id")
+    return sent if sent and _REQUEST_ID.fullmatch(sent) else b"%016x" % random.getrandbits(64)
+
+
 class AccessLog:
     """Where requests are recorded. Without `log_all`, only those that fail on our side get a log line."""
 
@@ -35,9 +41,7 @@ class Observation:
 
     def __init__(self, log: AccessLog, method: str, path: str, headers: dict[bytes, bytes]) -> None:
         self._log, self._method, self.route, self.status = log, method, path, CLIENT_GONE
-        sent = headers.get(b"x-request-id")  # the client's own, if it is safe to repeat
-        self.id = sent if sent and _REQUEST_ID.fullmatch(sent) else b"%016x" % random.getrandbits(64)
-        self._span = None
+        self.id, self._span = request_id(headers), None
         if log.tracing and log.routes.get(path, log.routes[OTHER]).kind not in ("probe", "scrape"):
             self._span = log.tracing.request(headers)  # probes and scrapes would drown the rest
 

@@ -53,7 +53,7 @@ async def test_a_views_image_is_decoded_within_the_budget_and_counted_if_it_is_b
     rig.budget.take(900_000)
     assert await rig.explainer.run_on_image(model, plain("red"), lambda pixels: pixels.shape) == (8, 8, 3)
     with pytest.raises(OverloadedError, match="--decode-budget-mb"):
-        await rig.explainer.run_on_image(model, plain("red", (500, 500)), len)
+        await rig.explainer.run_on_image(model, plain("red", (2000, 2000), "BMP"), len)
     with pytest.raises(ImageError):
         await rig.explainer.run_on_image(model, b"", len)
     assert model.metrics.rejections()["empty_image"] == 1

@@ -12,7 +12,7 @@ def queue_with(clock=None, **settings):
 
 def add(queue, images=1, tiny=False, arrived=0):
     job = Job([b""] * images, 1, tiny, arrived)
-    queue.add(job)
+    queue.add(job, list(reversed(range(images))))
     return job
 
 
@@ -50,12 +50,13 @@ async def test_a_burst_waits_but_lasting_overload_keeps_the_queue_short():
 
     with pytest.raises(OverloadedError):
         add(queue)
-    assert [refused(job) for job in burst] == [False] * 4 + [True] * 37
+    assert [refused(job) for job in burst] == [True] * 37 + [False] * 4
     add(queue)
     with pytest.raises(OverloadedError):
         add(queue)
 
-    clock.advance(1.1)
+    queue.take(5)
+    clock.advance(1.6)
     assert not any(refused(add(queue)) for _ in range(30))
 
 

@@ -1,0 +1,85 @@
+"""How a memory limit is shared out: first the processes, models and lanes, and what is left among the budgets."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from convserve_service.models.footprint import CODE_MB, SESSION_COPIES
+from convserve_service.models.store import Entry
+from convserve_service.settings import Settings, SettingsError, flag
+
+LATER_MB = 40  # what a process adds once it serves: the web framework, gRPC, and the decoders of other formats
+BUFFERS_MB = 16  # what connections may buffer while the upload budget is spent
+SMALL_DECODE_MB = 16  # a lane never waits for this much
+ACTIVATION_BYTES = 400  # for each input pixel of a batch. EfficientNet-B0 takes 320, ResNet-18 and ViT-S less
+CONNECTION_MB = 0.032
+BODY_COPIES = 2  # while its images wait
+PARSING_COPIES = 3  # more, of the one body that a process is parsing
+LEAST_SPARE_MB = 48
+
+
+class MemoryPlan(NamedTuple):
+    settings: Settings  # with `cores` and `workers` decided
+    notes: tuple[str, ...] = ()
+
+
+def plan_memory(settings: Settings, entries: Sequence[Entry], cores: int, count: Callable[[int], int]) -> MemoryPlan:
+    """Settings that keep the server within `memory_mb`. Those that the user gave stand.
+
+    `count` gives the number of processes for a number of cores. Raises SettingsError if the models do not fit.
+    """
+    limit_mb = settings.memory_mb
+    if limit_mb is None:
+        return MemoryPlan(settings.model_copy(update={"cores": cores, "workers": count(cores)}))
+
+    files_mb = [entry.file.size / 1e6 for entry in entries]
+    image_mb = max(entry.input_pixels for entry in entries) * ACTIVATION_BYTES / 1e6
+
+    def spare_with(cores: int) -> float:
+        workers = count(cores)
+        second_sessions_mb = SESSION_COPIES * sum(files_mb) if cores > workers else 0
+        process_mb = max(entry.resident_mb for entry in entries) + LATER_MB + second_sessions_mb
+        return limit_mb - CODE_MB - BUFFERS_MB - workers * process_mb - cores * (image_mb + SMALL_DECODE_MB)
+
+    offered, wanted_mb = cores, max(LEAST_SPARE_MB, limit_mb / 5, 1.5 * max(files_mb))  # a session takes more to open
+    while not settings.cores and cores > 1 and spare_with(cores) < wanted_mb:
+        cores -= 1
+    spare_mb, workers = spare_with(cores), count(cores)
+    if spare_mb < LEAST_SPARE_MB:
+        fewer = ", or lower --cores and --workers" if cores > 1 or workers > 1 else ", or serve a smaller model"
+        raise SettingsError(
+            f"the models do not fit: serving them takes at least {limit_mb - spare_mb + LEAST_SPARE_MB:.0f} MB of "
+            f"memory, and the limit is {limit_mb:.0f}; raise the container's limit or --memory-mb{fewer}"
+        )
+
+    def derive(name: str, value: float) -> float:
+        stated: float = getattr(settings, name)
+        return stated if name in settings.model_fields_set else min(stated, max(1, int(value)))
+
+    on_cpu = all(entry.device == "cpu" for entry in entries)
+    batch = derive("max_batch", 1 + spare_mb * 0.15 / (cores * image_mb)) if on_cpu else settings.max_batch
+    connections = derive("max_connections", max(256, min(spare_mb / 10, 256) / workers / CONNECTION_MB))
+    body_mb = derive("max_body_mb", spare_mb / 3 / (2 * BODY_COPIES + workers * PARSING_COPIES))
+    parsing_mb = workers * PARSING_COPIES * body_mb
+    upload_mb = max(body_mb, derive("upload_budget_mb", (spare_mb / 3 - parsing_mb) / BODY_COPIES))
+    left_mb = spare_mb - BODY_COPIES * upload_mb - parsing_mb - workers * connections * CONNECTION_MB
+    left_mb -= cores * (batch - 1) * image_mb * on_cpu
+    stated = "decode_budget_mb" in settings.model_fields_set
+    decode_mb = settings.decode_budget_mb if stated else int(max(left_mb, spare_mb / 4))
+    derived = {
+        "max_body_mb": body_mb,
+        "max_megapixels": derive("max_megapixels", decode_mb / 2),
+        "upload_budget_mb": upload_mb,
+        "decode_budget_mb": decode_mb,
+        "max_batch": batch,
+        "max_connections": connections,
+    }
+
+    lowered = [f"--cores {cores}"] if cores < offered else []
+    lowered += [f"{flag(name)} {derived[name]:g}" for name in _FELT if derived[name] < getattr(settings, name)]
+    notes = [f"The memory limit of {limit_mb:.0f} MB sets {', '.join(lowered)}."] if lowered else []
+    if decode_mb > left_mb:
+        notes.append(f"The limits that were given can take {decode_mb - left_mb:.0f} MB more memory than there is.")
+    return MemoryPlan(settings.model_copy(update={"cores": cores, "workers": workers, **derived}), tuple(notes))
+
+
+_FELT = ("max_body_mb", "max_megapixels")  # the limits that a lone client can meet
