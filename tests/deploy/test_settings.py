@@ -14,7 +14,6 @@ PODS = {
     "gpu": read_yaml("kubernetes/gpu/deployment.yaml")["spec"]["template"]["spec"],
     "kserve": read_yaml("kubernetes/kserve/inference-service.yaml")["spec"]["predictor"],
 }
-LIBRARIES_AND_MODELS_MB = 1000
 
 
 def settings_of(pod):
@@ -25,10 +24,9 @@ def settings_of(pod):
 
 
 @pytest.mark.parametrize("name", PODS)
-def test_every_variable_is_an_option_and_the_budgets_fit_the_memory_limit(name):
-    settings = settings_of(PODS[name])
-    limit_mb = int(PODS[name]["containers"][0]["resources"]["limits"]["memory"].removesuffix("Gi")) * 2**30 / 1e6
-    assert settings.upload_budget_mb + settings.decode_budget_mb + LIBRARIES_AND_MODELS_MB <= limit_mb
+def test_every_variable_is_an_option_and_the_budgets_are_left_to_the_memory_limit(name):
+    assert not settings_of(PODS[name]).model_fields_set & {"upload_budget_mb", "decode_budget_mb"}
+    assert PODS[name]["containers"][0]["resources"]["limits"]["memory"].endswith("Gi")
 
 
 def test_the_grace_period_outlasts_the_drain():

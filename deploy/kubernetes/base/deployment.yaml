@@ -29,12 +29,10 @@ spec:
           env:
             # SIGTERM comes before every proxy has heard that the pod is going, so it serves on for a while.
             - {name: CONVSERVE_DRAIN_DELAY_S, value: "10"}
-            # These two keep the server under its memory limit: it queues or refuses work rather than be killed.
-            - {name: CONVSERVE_UPLOAD_BUDGET_MB, value: "256"}
-            - {name: CONVSERVE_DECODE_BUDGET_MB, value: "1536"}
           ports:
             - {name: http, containerPort: 8000}
           # The server sizes its threads from the CPU limit; with none, it would count all the node's cores.
+          # Its budgets follow the memory limit, so that it queues or refuses work rather than be killed.
           resources:
             requests: {cpu: "2", memory: 3Gi}
             limits: {cpu: "2", memory: 3Gi}

@@ -22,8 +22,6 @@ spec:
           - {name: PROTOCOL, value: v2}
           - {name: CONVSERVE_MODELS, value: /mnt/models}
           - {name: CONVSERVE_DRAIN_DELAY_S, value: "10"}
-          - {name: CONVSERVE_UPLOAD_BUDGET_MB, value: "256"}
-          - {name: CONVSERVE_DECODE_BUDGET_MB, value: "1536"}
         ports:
           - {containerPort: 8000, protocol: TCP}
         resources:
