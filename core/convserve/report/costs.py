@@ -7,7 +7,10 @@ from convserve.report.windows import CONVOLUTIONS, POOLS, windows
 
 PRODUCTS = CONVOLUTIONS | {"Gemm", "MatMul", "Einsum", "Attention"}
 ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Sum", "Mean", "Min", "Max"}
+# ONNX withdrew these, and has no rule for their shapes. Older files hold them, and onnxruntime still runs them.
+WITHDRAWN = {"ImageScaler", "Affine", "Scale", "ScaledTanh", "ParametricSoftplus"}
 POINTWISE = ARITHMETIC | {
+    *WITHDRAWN,
     *("Relu", "LeakyRelu", "PRelu", "ThresholdedRelu", "Elu", "Celu", "Selu", "Gelu", "Mish", "Swish", "Clip"),
     *("Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Softplus", "Softsign", "Erf", "Exp", "Log", "Sin", "Cos"),
     *("Abs", "Neg", "Sign", "Sqrt", "Pow", "Reciprocal", "Floor", "Ceil", "Round", "Mod", "Cast", "CastLike"),
@@ -20,7 +23,7 @@ REDUCTIONS = {"ArgMax", "ArgMin"} | {
 RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 MOVES = RESHAPES | {
     *("Transpose", "Concat", "Split", "Slice", "Gather", "GatherND", "GatherElements", "Pad", "Expand", "Tile"),
-    *("Dropout", "SpaceToDepth", "DepthToSpace"),
+    *("Dropout", "SpaceToDepth", "DepthToSpace", "Crop"),
 }
 # Operations for each element. Softmax is exp, sum and divide. A normalisation sums, subtracts, squares, sums and
 # divides, then scales and shifts; batch normalisation has its statistics ready.

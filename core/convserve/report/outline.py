@@ -19,8 +19,9 @@ def outline_of(source: ModelSource) -> str:
     stored = [*model.graph.initializer, *(each.t for node in model.graph.node for each in node.attribute)]
     for tensor in stored:
         if tensor.data_type != onnx.TensorProto.INT64 and math.prod(tensor.dims) > _MOST_FLOATS:
-            described = {"name": tensor.name, "dims": list(tensor.dims), "data_type": tensor.data_type}
-            tensor.CopyFrom(onnx.TensorProto(**described, data_location=onnx.TensorProto.EXTERNAL))
+            bare = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+            bare.data_location = onnx.TensorProto.EXTERNAL
+            tensor.CopyFrom(bare)
     onnx.helper.set_model_props(model, {METADATA_KEY: ""})  # the key alone tells the input's layout
     return base64.b64encode(zlib.compress(model.SerializeToString())).decode()
 

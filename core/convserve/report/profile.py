@@ -114,7 +114,9 @@ def _measure(model: onnx.ModelProto, trace: Trace, folder: Path) -> tuple[int, d
                 session.run(None, feed)
                 runs += 1
         except Exception as error:  # onnxruntime's errors share no base class
-            raise ModelError(f"the model cannot be profiled: {one_line(error)}") from None
+            too_old = any(not each.domain and each.version < 7 for each in model.opset_import)
+            advice = "; onnxruntime needs opset 7, so profile what `convserve export` makes of it" if too_old else ""
+            raise ModelError(f"the model cannot be profiled: {one_line(error)}{advice}") from None
         events = json.loads(Path(session.end_profiling()).read_bytes(), strict=False)
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
     for event in events:

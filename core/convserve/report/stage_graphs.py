@@ -6,8 +6,7 @@ from functools import cached_property
 import onnx
 
 from convserve.model.card import ModelCard
-from convserve.model.cascade_rule import CascadeRule
-from convserve.model.subgraphs import split_cascade
+from convserve.model.subgraphs import CascadeRule, split_cascade
 from convserve.report.graph import Step, image_input
 from convserve.report.layers import traced_report
 from convserve.report.schema import Layer

@@ -15,7 +15,7 @@ from onnx_ir import DataType
 from convserve.errors import ModelError, one_line
 from convserve.model.card import METADATA_KEY
 from convserve.model.subgraphs import subgraph_reads
-from convserve.report.costs import ARITHMETIC
+from convserve.report.costs import ARITHMETIC, WITHDRAWN
 from convserve.report.graph import Buffer, Input, Shape, Step, Tensor, sizes
 from convserve.report.quantised import CONVERSIONS, float_forms
 from convserve.report.windows import windows
@@ -23,6 +23,7 @@ from convserve.runtime.session import open_session
 
 MAX_EVALUATED = 4096  # elements; a larger constant is a weight, and no shape depends on its values
 MAX_PROBED = 2**23  # elements that may be fed to an operator to see what shape comes out
+_FIRST_OPSET_WITH_SHAPES = 6
 _NOT_WEIGHTS = (TensorProto.INT64, TensorProto.BOOL, TensorProto.STRING)
 
 
@@ -73,7 +74,7 @@ class Trace:
             self.tensors.update(zip(node.output, step.outputs, strict=False))
 
     def _outputs(self, step: Step) -> list[Tensor]:
-        if step.op == "Identity":
+        if step.op in ("Identity", "ai.onnx.ml.ZipMap"):  # that only puts names to the scores
             return [step.inputs[0]]
         if step.node.op_type in CONVERSIONS:
             return _converted(step)
@@ -101,6 +102,8 @@ class Trace:
         if not outputs:
             raise ValueError("it has no output")
         if all(tensor.shape is not None for tensor in step.inputs.values()):
+            if (shape := _old_operators_shape(step)) is not None:
+                return [Tensor(shape, step.inputs[0].dtype)]
             inferred = onnx.shape_inference.infer_shapes(self._alone(step, MAX_EVALUATED), strict_mode=True).graph
             found = {value.name: _described(value) for value in (*inferred.value_info, *inferred.output)}
             outputs = [found.get(name, blank) for name, blank in zip(step.node.output, outputs, strict=True)]
@@ -143,9 +146,13 @@ class Trace:
             else:
                 graph.input.append(helper.make_tensor_value_info(name, tensor.dtype, tensor.shape))
         # Before IR version 4, constants had to be inputs as well.
-        return helper.make_model(
+        model = helper.make_model(
             graph, opset_imports=self._model.opset_import, ir_version=max(4, self._model.ir_version)
         )
+        for opset in model.opset_import:
+            if opset.domain in ("", "ai.onnx"):
+                opset.version = max(opset.version, _FIRST_OPSET_WITH_SHAPES)
+        return model
 
     def _check_batch(self) -> None:
         """A Reshape to [-1, features] accepts a larger image, but turns it into several."""
@@ -163,6 +170,21 @@ class Trace:
     def _refusal(self, step: Step, reason: str) -> ModelError:
         given = " and ".join(sizes(tensor.shape and tensor.shape[1:]) for tensor in step.activations) or "its inputs"
         return ModelError(f"layer {step.name!r} ({step.op}) cannot take {given}: {reason}")
+
+
+def _old_operators_shape(step: Step) -> Shape | None:
+    """The output of an operator, or a form of one, that ONNX's shape inference does not know."""
+    if step.op in WITHDRAWN:
+        return step.inputs[0].dims
+    if step.op == "Crop":
+        (*others, height, width), (left, top, right, bottom) = step.inputs[0].dims, step.setting("border")
+        if min(size := step.setting("scale", [height - top - bottom, width - left - right])) < 1:
+            raise ValueError("its border leaves no pixel")
+        return (*others, *size)
+    if step.op == "Reshape" and (asked := step.setting("shape")):
+        dims = step.inputs[0].dims
+        return np.broadcast_to(0, dims).reshape([size or dims[axis] for axis, size in enumerate(asked)]).shape
+    return None
 
 
 def _check_fit(step: Step, output: Tensor) -> None:
@@ -217,7 +239,7 @@ def _constant(name: str, stored: onnx.TensorProto) -> Tensor:
 def _owning(name: str, tensor: Tensor) -> Tensor:
     """`tensor` with a buffer of its own, which is empty if the shape is unknown."""
     try:
-        bits = DataType(tensor.dtype).bitwidth
+        bits = 0 if tensor.varies and tensor.dtype == TensorProto.STRING else DataType(tensor.dtype).bitwidth
     except (TypeError, ValueError):
         raise ModelError(f"the model is broken: {name!r} does not hold numbers") from None
     return replace(tensor, buffers=(Buffer(name, 0 if tensor.shape is None else tensor.size, bits),))
