@@ -107,7 +107,7 @@ def _resampled(heat: HeatMap, shape: tuple[int, ...]) -> HeatMap:
     if heat.shape == shape:
         return heat
     image = Image.fromarray((heat - heat.mean()).astype(np.float32))
-    return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR)) + heat.mean()
+    return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR)) + np.float64(heat.mean())
 
 
 def _remove_ending(head: onnx.ModelProto) -> bool:

@@ -13,10 +13,10 @@ if TYPE_CHECKING:
 
 
 def command(
-    model: Annotated[Path, typer.Argument(help="A model file.")],
+    model: Annotated[Path, typer.Argument(help="A model file, or a run folder.")],
     data: Annotated[Path, typer.Option(help="Images to score on: whatever `eval` takes, or unlabelled ones.")],
     out: Annotated[Path, typer.Option(dir_okay=False, help="The model file to write.")],
-    keep: Annotated[float, typer.Option(help="The share of the original's top-1 to keep.")] = 0.99,
+    keep: Annotated[float, typer.Option(help="The share of the original's top-1 (multi-label: mAP) to keep.")] = 0.99,
     calibrate: Annotated[
         Path | None, typer.Option(help="Images to calibrate on. Default: the train split, or a part of --data.")
     ] = None,
@@ -69,7 +69,8 @@ def _show(record: "Optimization", out: Path) -> None:
     from convserve.terminal import console, printable
 
     labelled = record.criterion == "kept"
-    headings = ["images", "ms", "speed", "KL", "agree", *(["top-1", "kept"] if labelled else []), "95% interval"]
+    figure = "top-1" if record.trials[0].map is None else "mAP"
+    headings = ["images", "ms", "speed", "KL", "agree", *([figure, "kept"] if labelled else []), "95% interval"]
     table = Table(
         "variant",
         "engine",
@@ -86,7 +87,7 @@ def _show(record: "Optimization", out: Path) -> None:
             f"{trial.ms_per_image:.3g}",
             f"{record.trials[0].ms_per_image / trial.ms_per_image:.2f}x",
             f"{trial.divergence:.4f}",
-            *(f"{share:.1%}" for share in (trial.agreement, trial.top1, trial.kept) if share is not None),
+            *(f"{share:.1%}" for share in (trial.agreement, trial.map or trial.top1, trial.kept) if share is not None),
             "{:.1%}-{:.1%}".format(*trial.interval),
         )
     console().print(table)

@@ -1,13 +1,26 @@
 """Which images calibrate and which score. None does both, and none that a model was trained on scores."""
 
+import itertools
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from convserve.datasets import Dataset, Sample, UnlabelledError, class_indices, image_files, read_dataset
+from convserve.datasets import (
+    Dataset,
+    Sample,
+    UnlabelledError,
+    image_files,
+    is_archive,
+    known_samples,
+    label_names,
+    missing_classes,
+    read_dataset,
+    truth_matrix,
+)
 from convserve.datasets.samples import UNSPLIT
 from convserve.errors import DataError, ImageError
 from convserve.evaluation.held_out import HeldOut, TrainingImageError, left_out_note, may_be_training_data
@@ -29,20 +42,22 @@ class OptimizeData:
     calibration_name: str
     scoring: list[Sample]
     scoring_name: str
-    truths: list[int] | None
+    truths: NDArray[np.bool_] | None  # [images, classes]
     may_be_trained_on: bool = False  # the scoring images
 
 
 def choose_images(data: Path, calibrate: Path | None, card: ModelCard, include_training: bool = False) -> OptimizeData:
     """Score where `eval` does. Calibrate on `calibrate`, or the train split, or else a part of `data`."""
     dataset, labelled = _read(data, card)
-    if labelled:
-        class_indices(dataset.scoring_samples, card)  # an unknown class should show before any image is read
-    else:
+    samples = known_samples(dataset.scoring_samples, card) if labelled else dataset.scoring_samples
+    if labelled and (lacking := missing_classes(dataset.scoring_samples, card)):
+        counts = ", ".join(f"{name!r} ({images:,})" for name, images in itertools.islice(lacking.items(), 10))
+        note(f"Left out of the score, as the model has no such class: {counts}")
+    if not labelled:
         note(f"No folder in {data} is named after a class, so variants are judged by agreement with the original.")
     source = _read(calibrate, card)[0] if calibrate else dataset
     split = "train" if "train" in source.splits else source.scoring_split
-    usable, trained_on = _sort_out(dataset.scoring_samples, HeldOut(card, include_training))
+    usable, trained_on = _sort_out(samples, HeldOut(card, include_training))
     if trained_on:
         note(left_out_note(len(trained_on)))
 
@@ -69,16 +84,17 @@ def choose_images(data: Path, calibrate: Path | None, card: ModelCard, include_t
         printable(source.describe(split)),
         scoring,
         printable(dataset.describe(dataset.scoring_split)),
-        class_indices(scoring, card) if labelled else None,
+        truth_matrix(scoring, card) if labelled else None,
         doubtful or include_training,
     )
 
 
 def _read(data: Path, card: ModelCard) -> tuple[Dataset, bool]:
-    """The data, and whether it is labelled. Folders are once any is named after a class; then every one must be."""
+    """The data, and whether it is labelled. Folders are once any is named after a class."""
     try:
-        dataset = read_dataset(data, card.class_names)
-        if not data.is_dir() or {sample.name for sample in dataset.scoring_samples} & set(card.class_names):
+        dataset = read_dataset(data, card.class_names, multi_label=card.multi_label)
+        any_known = len(missing_classes(dataset.scoring_samples, card)) < len(label_names(dataset.scoring_samples))
+        if any_known or not (data.is_dir() or is_archive(data)):
             return dataset, True
         if UNSPLIT not in dataset.splits:
             return dataset, False

@@ -15,8 +15,9 @@ from convserve.model.card import INPUT_NAME
 from convserve.runtime.devices import Device, Engine
 from convserve.runtime.engines import Networks, seconds_per_image
 from convserve.runtime.openvino_session import GROUP, OpenVinoSession
+from convserve.runtime.outputs import Outputs, Want
 from convserve.runtime.parallel import map_in_order
-from convserve.runtime.session import InferenceSession, Session, open_session
+from convserve.runtime.session import InferenceSession, OnnxRuntimeSession, Session, open_session
 from convserve_export.graph_edits import serialised
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ def run(session: InferenceSession, pixels: Pixels) -> list[NDArray[Any]]:
 
 def predict(model: ir.Model, pixels: Pixels, device: Device = "cpu") -> NDArray[Any]:
     """The model's output for any number of images, on onnxruntime."""
-    return predict_with(_AnySession(session_for(model, device)), pixels, device)
+    return predict_with(_on_onnxruntime(serialised(model), device), pixels, device)
 
 
 def predict_with(session: Session, pixels: Pixels, device: Device = "cpu") -> NDArray[Any]:
@@ -83,7 +84,7 @@ def sessions_for(
 ) -> dict[Engine, Session]:
     """The model on each engine that a server could take for it: OpenVINO must agree on the first of `pixels`."""
     content = serialised(model)
-    sessions: dict[Engine, Session] = {"onnxruntime": _AnySession(open_session(content, device))}
+    sessions: dict[Engine, Session] = {"onnxruntime": _on_onnxruntime(content, device)}
     if "openvino" in engines:
         with contextlib.suppress(DeviceError, ModelError):
             networks = Networks.of(content, is_cascade)
@@ -99,7 +100,7 @@ def time_models(models: Sequence[ir.Model], engines: Engines, pixels: Pixels) ->
     sessions: list[Session] = []
     for model in models:
         content = serialised(model)
-        reference = _AnySession(open_session(content))
+        reference = _on_onnxruntime(content)
         sessions.append(reference)
         if "openvino" in engines:
             try:
@@ -112,16 +113,18 @@ def time_models(models: Sequence[ir.Model], engines: Engines, pixels: Pixels) ->
     return np.reshape(seconds_per_image(sessions, batch, _TIMING_S), (len(models), len(engines)))
 
 
-class _AnySession:
-    """onnxruntime on any device, for any graph with one output."""
-
+class _GpuSession(Session):
     precision = "as stored"
 
-    def __init__(self, session: InferenceSession) -> None:
-        self._session = session
+    def __init__(self, model: bytes, device: Device) -> None:
+        self._session = open_session(model, device)
 
-    def run(self, pixels: Pixels) -> NDArray[Any]:
-        return run(self._session, pixels)[0]
+    def infer(self, pixels: Pixels, want: Want = Want.ANSWER) -> Outputs:
+        return Outputs(run(self._session, pixels)[0])
+
+
+def _on_onnxruntime(model: bytes, device: Device = "cpu") -> Session:
+    return OnnxRuntimeSession(model) if device == "cpu" else _GpuSession(model, device)
 
 
 def _threads() -> int:

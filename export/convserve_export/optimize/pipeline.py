@@ -1,6 +1,7 @@
 """From a model file and images to the fastest model file that is accurate enough."""
 
 import platform
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -14,18 +15,23 @@ from convserve.evaluation.held_out import FEWEST_IMAGES
 from convserve.files import replacing
 from convserve.model.card import ModelCard, Optimization
 from convserve.model.file import save_model
+from convserve.model.paths import RUN_MODEL, model_file
 from convserve.runtime.classifier import Classifier
 from convserve.runtime.devices import Device, Engine
 from convserve.runtime.engines import WORTH_OPENVINO_S, has_openvino
 from convserve.terminal import note
-from convserve_export.graph_edits import editable, input_shape
-from convserve_export.optimize.cascade import FirstStage, cascades, lower_resolutions, smaller
+from convserve_export.graph_edits import input_shape
+from convserve_export.optimize.cascade import cascades, lower_resolutions, smaller
 from convserve_export.optimize.data import choose_images
+from convserve_export.optimize.decisions import DecisionKeeper, DecisionsLostError
 from convserve_export.optimize.inference import Engines, predict
 from convserve_export.optimize.scoring import choose, score, stated_accuracy
-from convserve_export.optimize.variants import Network, gpu_variants_of, stage_of, variants_of
+from convserve_export.optimize.sources import AS_GIVEN, Part, Source, load_sources
+from convserve_export.optimize.variants import Network, Variant, gpu_variants_of
 
-_OLDEST_OPSET = 18  # the passes write their nodes in this form
+Cascade = Path | int | Literal["auto", "none"]
+
+RUN_FLOAT_MODEL = "fp32.onnx"  # `train` keeps it beside the model that it optimised
 _LEAST_TOLERANCE = 0.002  # nats
 
 
@@ -39,7 +45,7 @@ def optimize(
     agree: float,
     force: bool = False,
     include_training: bool = False,
-    cascade: Path | int | Literal["auto", "none"] = "auto",
+    cascade: Cascade = "auto",
     device: Device = "cpu",
     engine: Engine = "auto",
 ) -> Optimization:
@@ -48,23 +54,19 @@ def optimize(
     `cascade` is a cheaper model with the same classes, or the shorter side at which to run `source` first. `auto`
     finds a side.
     """
-    paths = [source, cascade] if isinstance(cascade, Path) else [source]
+    paths = [model_file(path) for path in (source, cascade) if isinstance(path, Path)]
     check_output("--out", out, "model", paths)
-    cards = [_card(path) for path in paths]
-    device, engines = _targets(source, device, engine)
-    card, models = cards[0], _load(paths)
+    device, engines = _targets(paths[0], device, engine)
     if device != "cpu" and cascade not in ("auto", "none"):
         raise ModelError(
             f"a cascade varies its second batch's size, which {device} would plan anew each time; "
             "leave out --cascade, or add --device cpu"
         )
-    firsts = []
-    if isinstance(cascade, Path):
-        _check_same_task(cascade, cards[1], card)
-        card.trained_on = [*(card.trained_on or ()), *(cards[1].trained_on or ())] or None
-        firsts = [FirstStage(cascade.name, models[1])]
-    elif isinstance(cascade, int):
-        firsts = [_at_side(source, models[0], cascade)]
+    given, *others = load_sources(paths)
+    if device != "cpu" and given.is_for_cpus:
+        given = _for_gpus(given, out)
+    card, last = given.card, given.parts[-1]
+    firsts = _first_stages(given, others, cascade)
     splits = choose_images(data, calibrate, card, include_training)
     labelled = splits.truths is not None
     required = keep if labelled else agree
@@ -75,26 +77,41 @@ def optimize(
             f"Only {len(splits.scoring)} images can score, and it takes {FEWEST_IMAGES} to tell whether accuracy "
             "holds, so only exact rewrites are tried. Give more images, or pass --force."
         )
-    note(f"Calibrating {source.name} on {len(splits.calibration)} images from {splits.calibration_name}")
-    network = Network(models[0], splits.calibration, predict(models[0], splits.calibration), engines)
+    note(f"Calibrating {given.path.name} on {len(splits.calibration)} images from {splits.calibration_name}")
+    network = Network(
+        last.model, splits.calibration, predict(last.model, splits.calibration), engines, card.multi_label
+    )
     tolerance = max(1 - keep, _LEAST_TOLERANCE)  # a divergence of x nats tends to cost well under x of the top-1
-    if device != "cpu":
-        variants = gpu_variants_of(network, tolerance, device, exact_only=not can_tell)
-    else:
-        variants = variants_of(network, tolerance, exact_only=not can_tell)
-        if can_tell and cascade == "auto":
-            firsts = lower_resolutions(source.name, network.model)
+    variants = [Variant(AS_GIVEN, given.whole, exact=True, stages=card.stages if given.rule else None)]
+    if device == "cpu" and (can_tell or not given.rule):
+        later = last.variants(network, tolerance, exact_only=not can_tell)
+        variants = variants if given.rule else later
+        if can_tell and cascade == "auto" and not firsts:
+            firsts = _automatic_first_stages(last, card)
         if can_tell and firsts:
-            variants += cascades(firsts, source, network, variants, required, labelled)
+            average = given.rule is not None and given.rule.averages
+            variants += cascades(firsts, last, network, later, card, required, labelled, average)
+    elif not given.rule and not last.is_finished:
+        variants = gpu_variants_of(network, tolerance, device, exact_only=not can_tell)
     note(f"Scoring {len(variants)} variants on {splits.scoring_name}, on the {device} device")
-    trials, images = score(variants, splits, device, engines)
-    best, reason = choose(trials, {each.name for each in variants if each.exact}, required, images, force, engine)
-    chosen = next(each for each in variants if each.name == best.name)
+    trials, images = score(variants, card, splits, device, engines)
 
-    card.optimization = Optimization(
-        source=source.name,
+    by_name, exact = {each.name: each for each in variants}, {each.name for each in variants if each.exact}
+    keeper, running, remarks = DecisionKeeper(given.path, card, splits, required), trials, []
+    while True:
+        best, reason = choose(running, exact, required, images, force, engine)
+        chosen = by_name[best.name]
+        try:
+            model = onnx.load(given.path) if chosen is variants[0] else _completed(chosen, given, keeper)
+            break
+        except DecisionsLostError as error:
+            remarks.append(f"{best.name} is faster, but {error}.")
+            running = [trial for trial in running if trial.name != best.name]
+
+    record = Optimization(
+        source=given.path.name,
         chosen=best.name,
-        reason=reason,
+        reason=" ".join([reason, *remarks]),
         criterion="kept" if labelled else "agreement",
         required=required,
         data=splits.scoring_name,
@@ -106,13 +123,22 @@ def optimize(
         engine=best.engine,
         trials=trials,
     )
+    if chosen is not variants[0] or not card.stages:  # otherwise the earlier record still tells what the graph is
+        card.optimization = record
     card.accuracy = stated_accuracy(card, best, trials[0], chosen.exact, splits)
-    if chosen is not variants[0]:
-        card.stages = chosen.stages or [stage_of(source.name, source)]
     with replacing(out) as draft:
-        save_model(onnx.load(source) if chosen is variants[0] else ir.to_proto(chosen.model), card, draft)
+        save_model(model, card, draft)
         Classifier(draft, device, engine=engine)  # the checks that a server makes
-    return card.optimization
+    return record
+
+
+def _completed(variant: Variant, given: Source, keeper: DecisionKeeper) -> onnx.ModelProto:
+    """The graph to write. If it keeps the decisions, the card of `given` gets its thresholds and stages."""
+    model: onnx.ModelProto = ir.to_proto(variant.model)
+    stages = variant.stages or [given.parts[0].stage()]
+    given.card.thresholds = keeper.complete(model, stages[0].name == given.parts[0].name, variant.exact)
+    given.card.stages = stages
+    return model
 
 
 def _targets(source: Path, device: Device, engine: Engine) -> tuple[Device, Engines]:
@@ -125,32 +151,48 @@ def _targets(source: Path, device: Device, engine: Engine) -> tuple[Device, Engi
     return classifier.device, ("onnxruntime",)
 
 
-def _card(path: Path) -> ModelCard:
-    card = Classifier(path, "cpu", engine="onnxruntime").card
-    if card.stages and not card.optimization:
-        raise ModelError(f"{path} loops over its images, which hides its layers; give its source an open batch size")
-    if card.stages:
-        raise ModelError(f"{path} is already optimised; start from its source, {card.stages[-1].name}")
-    return card
+def _for_gpus(given: Source, out: Path) -> Source:
+    """The float model of a training run, in place of the one that was made for CPUs."""
+    path = given.path.with_name(RUN_FLOAT_MODEL)
+    if given.path.name != RUN_MODEL or not path.is_file():
+        note(f"{given.path} was made for CPUs, and is kept as it is. Its float source may be faster on a GPU.")
+        return given
+    check_output("--out", out, "model", [path])
+    note(f"{given.path} was made for CPUs, so this starts from {path}.")
+    return load_sources([path])[0]
 
 
-def _load(paths: list[Path]) -> list[ir.Model]:
-    """The models at one opset, so that they can share a graph."""
-    protos = [onnx.load(path) for path in paths]
-    opset = max(_OLDEST_OPSET, *(each.version for proto in protos for each in proto.opset_import if not each.domain))
-    models = []
-    for path, proto in zip(paths, protos, strict=True):
-        try:
-            models.append(editable(proto, opset))
-        except (RuntimeError, onnx.version_converter.ConvertError) as error:
-            cause = str(error).splitlines()[0]
-            raise ModelError(f"{path} cannot be converted to opset {opset} ({cause}); export it again") from None
-    return models
+def _first_stages(given: Source, others: list[Source], cascade: Cascade) -> list[Part]:
+    """The first stage that was asked for, or else the model's own if it is a cascade."""
+    if isinstance(cascade, int):
+        return [_at_side(given.path, given.parts[0], cascade)]
+    for other in others:
+        _check_same_task(other.path, other.card, given.card)
+        given.card.trained_on = [*(given.card.trained_on or ()), *(other.card.trained_on or ())] or None
+        first = other.parts[0]
+        if other.rule:
+            note(f"{other.path} is a cascade itself, so only its first stage, {first.name}, is used.")
+        is_taken = first.name in (part.name for part in given.parts)  # a stage is asked for by its name
+        return [replace(first, name=f"{other.path.resolve().parent.name}/{first.name}") if is_taken else first]
+    if given.rule and cascade == "none":
+        note(f"{given.path} is a cascade already, and stays one. For a single network, start from a source of it.")
+    return given.parts[:-1]
+
+
+def _automatic_first_stages(part: Part, card: ModelCard) -> list[Part]:
+    """At a lower resolution, features tell fewer foreign images, and the scoring images hold none to show it."""
+    if card.thresholds is None or card.thresholds.unknown is None:
+        return lower_resolutions(part.name, part.model)
+    note("No lower resolution is tried, as it would weaken the unknown decision; --cascade PIXELS asks for one.")
+    return []
 
 
 def _check_same_task(path: Path, small: ModelCard, card: ModelCard) -> None:
     if small.labels != card.labels and (small.class_ids is None or small.class_ids != card.class_ids):
         raise ModelError(f"{path} has other classes than the model; a cascade needs the same ones, in the same order")
+    if small.multi_label != card.multi_label:
+        kinds = ["multi-label" if each.multi_label else "single-label" for each in (small, card)]
+        raise ModelError(f"{path} is {kinds[0]} and the model is {kinds[1]}; a cascade needs two of one kind")
     if small.resize.channels != card.resize.channels:
         raise ModelError(
             f"{path} takes {small.resize.channels} colour channels and the model {card.resize.channels}; "
@@ -158,11 +200,11 @@ def _check_same_task(path: Path, small: ModelCard, card: ModelCard) -> None:
         )
 
 
-def _at_side(source: Path, model: ir.Model, side: int) -> FirstStage:
-    if not 0 < side < (shorter := min(input_shape(model)[:2])):
+def _at_side(source: Path, part: Part, side: int) -> Part:
+    if not 0 < side < (shorter := min(input_shape(part.model)[:2])):
         raise ModelError(f"--cascade {side} is not a lower resolution; give a number from 1 to {shorter - 1}")
     try:
-        return smaller(source.name, model, side)
+        return smaller(part.name, part.model, side)
     except ModelError as error:
         raise ModelError(
             f"{source} cannot run at {side} pixels ({error}); try another size or a smaller model"

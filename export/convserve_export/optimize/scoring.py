@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from convserve.decisions.intervals import wilson
+from convserve.decisions.rule import answers
 from convserve.errors import DataError, ModelError
 from convserve.evaluation.held_out import FEWEST_IMAGES
 from convserve.imaging.preprocess import to_pixels
@@ -15,7 +17,7 @@ from convserve.runtime.agreement import divergences
 from convserve.runtime.devices import Device, Engine
 from convserve.runtime.engines import CLEARLY_FASTER
 from convserve.terminal import note, progress
-from convserve_export.optimize.comparison import kept_share, wilson_interval
+from convserve_export.optimize.comparison import kept_precision, kept_share, mean_average_precision
 from convserve_export.optimize.data import OptimizeData
 from convserve_export.optimize.inference import Engines, batches_for, in_parallel, sessions_for
 from convserve_export.optimize.variants import Variant
@@ -25,7 +27,11 @@ _TURN = 16  # images; variants take turns, so that other work on the machine hit
 
 
 def score(
-    variants: Sequence[Variant], splits: OptimizeData, device: Device = "cpu", engines: Engines = ("onnxruntime",)
+    variants: Sequence[Variant],
+    card: ModelCard,
+    splits: OptimizeData,
+    device: Device = "cpu",
+    engines: Engines = ("onnxruntime",),
 ) -> tuple[list[VariantResult], int]:
     """A trial for each variant on each engine that can run it, and the number of images that were scored.
 
@@ -43,25 +49,28 @@ def score(
             sessions.append(session)
 
     def turn(start: int) -> tuple[NDArray[Any], ...]:
-        """[variants, images] of answers, confidences, divergences and seconds."""
+        """Each as [variants, images, ...]. Whole outputs are kept only where mean average precision needs them."""
         usable = [to_pixels(sample.source, splits.rule) for sample in splits.scoring[start : start + _TURN]]
         work, outputs, seconds = batches_for(np.array(usable), device), [], []
         for session in sessions:
             began = time.perf_counter()
             outputs.append(np.concatenate([session.run(batch) for batch in work])[: len(usable)])
             seconds.append([(time.perf_counter() - began) / sum(map(len, work))] * len(usable))
-        apart = [divergences(outputs[0], each) for each in outputs]
+        given = np.array([answers(card, each) for each in outputs])
         return (
             np.argmax(outputs, axis=2),
             np.max(outputs, axis=2),
-            np.array(apart),
+            (given == given[0]).all(axis=2),
+            np.array([divergences(outputs[0], each, card.multi_label) for each in outputs]),
             np.array(seconds),
+            np.array([each if card.multi_label else each[:, :0] for each in outputs]),
         )
 
-    starts = range(0, len(splits.scoring), _TURN)
+    images = len(splits.scoring)
+    starts = range(0, images, _TURN)
     turns = progress(in_parallel(turn, starts, device), len(starts), "Scoring")
-    answers, sureness, apart, seconds = (np.hstack(parts) for parts in zip(*turns, strict=True))
-    right = None if splits.truths is None else answers == np.array(splits.truths)
+    best, sureness, same, apart, seconds, probabilities = (np.hstack(parts) for parts in zip(*turns, strict=True))
+    right = None if splits.truths is None else splits.truths[np.arange(images), best]
     if right is not None and not right[0].any():
         raise DataError(f"the original gets no image in {splits.scoring_name} right; check the folders' names")
 
@@ -74,10 +83,14 @@ def score(
             note(f"{fault}, so it is ruled out.")
             broken.add(variant.name)
             continue
-        agreement = float(np.mean(answers[row] == answers[0]))
-        top1, kept, interval = None, None, wilson_interval(agreement, len(splits.scoring))
-        if right is not None:
+        agreement = float(same[row].mean())
+        low, high = wilson(agreement, images)
+        top1, mean_precision, kept, interval = None, None, None, (float(low), float(high))
+        if right is not None and splits.truths is not None:
             top1, (kept, interval) = float(right[row].mean()), kept_share(right[0], right[row])
+            if card.multi_label:
+                mean_precision = mean_average_precision(probabilities[row], splits.truths)
+                kept, interval = kept_precision(probabilities[0], probabilities[row], splits.truths)
         trials.append(
             VariantResult(
                 name=variant.name,
@@ -88,11 +101,12 @@ def score(
                 agreement=agreement,
                 confidence=sureness[row].mean(),
                 top1=top1,
+                map=mean_precision,
                 kept=kept,
                 interval=interval if row else (1, 1),
             )
         )
-    return [trial for trial in trials if trial is trials[0] or trial.name not in broken], len(splits.scoring)
+    return [trial for trial in trials if trial is trials[0] or trial.name not in broken], images
 
 
 def choose(
@@ -103,7 +117,9 @@ def choose(
     A variant has to reach `required` on every engine, as any may serve it. Only the times on `engine` count.
     """
     original = trials[0]
-    measure = "agreement with the original" if original.kept is None else "of the original's top-1"
+    figure = "top-1" if original.map is None else "mean average precision"
+    measure = "agreement with the original" if original.kept is None else f"of the original's {figure}"
+    unchanged = "fp32" if original.name == "fp32" else "the model"
     can_tell = force or images >= FEWEST_IMAGES
 
     def share(trial: VariantResult) -> float:
@@ -131,11 +147,14 @@ def choose(
             best, remark = safer, f" {best.name} is faster, but passes by no more than an image."
     if not can_tell:
         return best, (
-            f"It cannot tell from {images} scoring images whether accuracy holds, so fp32 is kept. "
+            f"It cannot tell from {images} scoring images whether accuracy holds, so {unchanged} is kept. "
             f"Give it at least {FEWEST_IMAGES}, or pass --force."
         )
     if best is baseline:
-        return best, f"No variant is both faster and accurate enough ({required:.1%} {measure}), so fp32 is kept."
+        return (
+            best,
+            f"No variant is both faster and accurate enough ({required:.1%} {measure}), so {unchanged} is kept.",
+        )
     gain = baseline.ms_per_image / best.ms_per_image
     reason = f"{best.name} is {gain:.2f}x as fast as the original at its best, at {share(best):.1%} {measure}.{remark}"
     if best.interval[0] < required:
@@ -155,9 +174,25 @@ def stated_accuracy(
     if best.top1 is None or best.kept is None:
         return before if exact else None
     if not splits.may_be_trained_on and (before is None or (card.trained_on and images > before.images)):
-        return Accuracy(top1=best.top1, images=images, data=splits.scoring_name, confidence=best.confidence)
+        low, high = wilson(best.top1, len({sample.group or row for row, sample in enumerate(splits.scoring)}))
+        return Accuracy(
+            top1=best.top1,
+            images=images,
+            data=splits.scoring_name,
+            confidence=best.confidence,
+            interval=(float(low), float(high)),
+            map=best.map,
+        )
     if before is None or exact:
         return before
     change = (best.confidence or 1) / (original.confidence or 1)
     confidence = before.confidence and min(1.0, before.confidence * change)
-    return before.model_copy(update={"top1": before.top1 * min(1, best.kept), "confidence": confidence})
+    kept = min(1, best.kept)
+    top1_kept = kept if best.map is None else min(1, best.top1 / (original.top1 or 1))
+    lowered = {
+        "top1": before.top1 * top1_kept,
+        "interval": before.interval and (before.interval[0] * top1_kept, before.interval[1] * top1_kept),
+        "map": before.map and before.map * kept,
+        "balanced": None,  # the loss may all lie in a rare class
+    }
+    return before.model_copy(update={**lowered, "confidence": confidence})

@@ -12,6 +12,7 @@ from convserve.model.file import ModelSource
 from convserve.report import layer_report
 from convserve.report.outline import outline_of
 from convserve.runtime.agreement import divergences
+from convserve.runtime.cascade import margins
 from convserve.runtime.devices import Device
 from convserve.runtime.engines import CLEARLY_FASTER
 from convserve.runtime.session import Probabilities
@@ -29,6 +30,7 @@ _STEMS = {"normalisation folded into the stem": False, "space-to-depth stem": Tr
 _TOKEN_REWRITES = {"unread tokens dropped": drop_unread_tokens, "attention split": split_attention}
 _ROUNDING = 1e-3  # of each probability; more than float32 rounding gives
 _PROBES = 48  # images that compare settings; a third of them rank layers
+_ROUGH_TOLERANCE = 0.03  # nats on the probes, which are the hardest images
 _MOST_RUNS = 24  # a deep network's layers are ranked in runs of neighbours
 
 
@@ -53,8 +55,10 @@ class Network:
 
     def divergence(self, model: ir.Model, count: int, device: Device = "cpu") -> float:
         """The mean on the `count` images with the least sure answers, where a small error shows best."""
-        probes = np.argsort(self.reference.max(axis=1), kind="stable")[:count]
-        return float(divergences(self.reference[probes], predict(model, self.pixels[probes], device)).mean())
+        sureness = margins(self.reference, multi_label=True) if self.multi_label else self.reference.max(axis=1)
+        probes = np.argsort(sureness, kind="stable")[:count]
+        outputs = predict(model, self.pixels[probes], device)
+        return float(divergences(self.reference[probes], outputs, self.multi_label).mean())
 
     def is_matched_by(self, model: ir.Model) -> bool:
         """A rewrite goes by a graph's form, and another network may share that form and mean something else."""
@@ -74,6 +78,7 @@ def variants_of(network: Network, tolerance: float | None, exact_only: bool = Fa
     """The original, its exact rewrite if that is faster, and int8.
 
     If int8 diverges by more than `tolerance` nats, there is a further one with its most sensitive layers in float.
+    Without a tolerance those are not sought, and only the first few layers are tried in float.
     """
     original = Variant("fp32", network.model, exact=True)
     pruned = _without_dead_channels(_with_token_rewrites(original, network), network)
@@ -170,16 +175,27 @@ def _winner(
 def _in_int8(start: Variant, network: Network, tolerance: float | None) -> list[Variant]:
     quantiser = Quantiser(smooth(equalise(start.model, network.pixels[:_PROBES]), network.pixels), network.pixels)
     built = {cost: quantiser.build(cost) for cost in CLIP_COSTS}
-    clip_cost = min(built, key=lambda cost: network.divergence(built[cost], _PROBES))
-    recipe = [*start.recipe, f"{len(quantiser.layers)} layers in int8, clipping cost {clip_cost}"]
-    whole = Variant("int8", built[clip_cost], recipe)
-    if tolerance is None or (divergence := network.divergence(whole.model, len(network.pixels))) <= tolerance:
+    rough = {cost: network.divergence(model, _PROBES) for cost, model in built.items()}
+    clip_cost, layers = min(rough, key=rough.__getitem__), quantiser.layers
+    whole = Variant(
+        "int8", built[clip_cost], [*start.recipe, f"{len(layers)} layers in int8, clipping cost {clip_cost}"]
+    )
+    images, limit = (_PROBES, _ROUGH_TOLERANCE) if tolerance is None else (len(network.pixels), tolerance)
+    if (divergence := rough[clip_cost] if tolerance is None else network.divergence(whole.model, images)) <= limit:
         return [whole]
 
-    note(f"  int8 diverges by {divergence:.3f} nats, so its most sensitive layers are sought")
-    layers = quantiser.layers
+    def mixed(in_float: list[str]) -> Variant:
+        recipe = [*start.recipe, f"int8, clipping cost {clip_cost}", f"left in float: {', '.join(in_float)}"]
+        return Variant("int8 + float", quantiser.build(clip_cost, in_float), recipe)
+
     size = -(-len(layers) // _MOST_RUNS)
     runs = [layers[start : start + size] for start in range(0, len(layers), size)]
+    # The first layers have few channels to share their errors, and in MobileNetV3 cause nearly all the divergence.
+    if len(runs) > 1 and network.divergence((early := mixed(runs[0])).model, images) <= limit:
+        return [whole, early]
+    if tolerance is None:
+        return [whole]
+    note(f"  int8 diverges by {divergence:.3f} nats, so its most sensitive layers are sought")
     harms = np.array(
         [
             network.divergence(quantiser.build(clip_cost, set(layers) - set(run)), _PROBES // 3)
@@ -190,7 +206,4 @@ def _in_int8(start: Variant, network: Network, tolerance: float | None) -> list[
     order = np.argsort(harms, kind="stable")
     mild = order[np.cumsum(harms[order]) * divergence <= tolerance * harms.sum()]
     in_float = [name for position, run in enumerate(runs) if position not in mild for name in run]
-    if len(in_float) in (0, len(layers)):
-        return [whole]
-    recipe = [*start.recipe, f"int8, clipping cost {clip_cost}", f"left in float: {', '.join(in_float)}"]
-    return [whole, Variant("int8 + float", quantiser.build(clip_cost, in_float), recipe)]
+    return [whole] if len(in_float) in (0, len(layers)) else [whole, mixed(in_float)]

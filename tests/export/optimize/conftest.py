@@ -9,6 +9,7 @@ from PIL import Image
 from convserve.model.card import ModelCard, ResizeRule
 from convserve.model.file import save_model
 from convserve_export.graph_edits import editable, up_to
+from convserve_export.optimize import pipeline, scoring
 from convserve_export.optimize.inference import predict
 
 LABELS = ["a", "b", "c", "d"]
@@ -88,6 +89,7 @@ def model_file():
 
     def save(path, labels=LABELS, shape=(SIZE, SIZE, 3), **options):
         card = ModelCard(labels=labels, resize=ResizeRule(height=shape[0], width=shape[1], channels=shape[2]))
+        card.multi_label = options.get("ending") == "Sigmoid"
         save_model(_network(shape=shape, **options), card, path)
         return path
 
@@ -112,3 +114,22 @@ def class_folders(source):
         return folder
 
     return write
+
+
+@pytest.fixture(scope="session")
+def data(class_folders, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    class_folders(folder / "train", 48, seed=1)
+    class_folders(folder / "val", 300, seed=2)
+    return folder
+
+
+@pytest.fixture
+def last_variant_wins(monkeypatch):
+    """Times are made up, so that what is written does not depend on this machine's speed."""
+
+    def score(*arguments):
+        trials, images = scoring.score(*arguments)
+        return [each.model_copy(update={"ms_per_image": 0.5**row}) for row, each in enumerate(trials)], images
+
+    monkeypatch.setattr(pipeline, "score", score)

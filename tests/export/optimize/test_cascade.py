@@ -3,6 +3,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from convserve.model.card import ModelCard, ResizeRule
 from convserve.runtime.cascade import margins
 from convserve_export.graph_edits import add_node
 from convserve_export.optimize.cascade import expected_losses, lowest_threshold
@@ -74,12 +75,14 @@ def test_the_threshold_spends_no_more_than_is_allowed(sureness, first, second, a
     assert found == (expected and pytest.approx(expected, abs=1e-6))
 
 
-def test_a_near_tie_costs_less_than_a_sure_answer_that_is_lost():
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_a_near_tie_costs_less_than_a_sure_answer_that_is_lost(multi_label):
     reference = np.array([[0.9, 0.1], [0.55, 0.45], [0.9, 0.1]], np.float32)
     outputs = np.array([[0.6, 0.4], [0.45, 0.55], [0.45, 0.55]], np.float32)
-    same, near_tie, lost = expected_losses(reference, outputs, labelled=True)
+    card = ModelCard(labels=["a", "b"], resize=ResizeRule(height=8, width=8), multi_label=multi_label)
+    same, near_tie, lost = expected_losses(card, reference, outputs, labelled=True)
     assert 0 == same < near_tie < lost / 10
-    assert expected_losses(reference, outputs, labelled=False).tolist() == [0, 1, 1]
+    assert expected_losses(card, reference, outputs, labelled=False).tolist() == [0, 1, 1]
 
 
 def test_the_first_stage_is_scaled_in_a_form_that_every_provider_has(network, pictures):

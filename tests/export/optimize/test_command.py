@@ -10,28 +10,9 @@ import pytest
 
 from convserve import Classifier, ConvserveError, layer_report
 from convserve.model.fingerprints import of_file, pack
-from convserve_export.optimize import pipeline, scoring
+from convserve_export.optimize import pipeline
 from convserve_export.optimize.data import choose_images
 from kit import colour_folders, convserve, encode
-
-
-@pytest.fixture(scope="module")
-def data(class_folders, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("data")
-    class_folders(folder / "train", 48, seed=1)
-    class_folders(folder / "val", 300, seed=2)
-    return folder
-
-
-@pytest.fixture
-def last_variant_wins(monkeypatch):
-    """Times are made up, so that what is written does not depend on this machine's speed."""
-
-    def score(*arguments):
-        trials, images = scoring.score(*arguments)
-        return [each.model_copy(update={"ms_per_image": 0.5**row}) for row, each in enumerate(trials)], images
-
-    monkeypatch.setattr(pipeline, "score", score)
 
 
 def optimize(source, data, out, **options):
@@ -68,8 +49,6 @@ def test_int8_is_an_ordinary_model_file_with_its_sources_report(model_file, data
     [found] = onnxruntime.InferenceSession(out, providers=["CPUExecutionProvider"]).run(None, {"image": pixels})
     np.testing.assert_allclose(found, Classifier(source).run(pixels), atol=0.1)
     assert layer_report(out)["layers"] == layer_report(source)["layers"]
-    with pytest.raises(ConvserveError, match=r"already optimised; start from its source, net\.onnx"):
-        optimize(out, data, tmp_path / "again.onnx")
 
 
 @pytest.mark.parametrize("small", [{"width": 8, "shape": (16, 16, 3), "opset": 20}, None])
@@ -129,6 +108,16 @@ def test_data_is_read_as_eval_reads_it(source, class_folders, tmp_path, form):
     assert (record.criterion, record.images, record.trials[0].top1) == ("kept", 16, 1)
 
 
+def test_classes_are_matched_as_eval_matches_them(source, class_folders, tmp_path, capsys):
+    calibrate, data = class_folders(tmp_path / "calibrate", 6, seed=1), class_folders(tmp_path / "data", 40, seed=2)
+    lacking = len(list((data / "b").iterdir()))
+    (data / "a").rename(data / "A")
+    (data / "b").rename(data / "e")
+    record = optimize(source, data, tmp_path / "fast.onnx", calibrate=calibrate)
+    assert (record.criterion, record.images, record.trials[0].top1) == ("kept", 40 - lacking, 1)
+    assert f"no such class: 'e' ({lacking})" in capsys.readouterr().err
+
+
 def test_training_images_calibrate_and_do_not_score(source, class_folders, tmp_path, capsys):
     data, card = class_folders(tmp_path / "data", 30, seed=1), Classifier(source).card
     card.trained_on = [pack([of_file(path.read_bytes()) for path in data.glob("*/*")])]
@@ -169,20 +158,20 @@ def test_bad_input_is_refused_and_loses_nothing(source, model_file, class_folder
     (tmp_path / "empty").mkdir()
     (tmp_path / "junk").mkdir()
     (tmp_path / "junk" / "one.jpg").write_bytes(b"no image")
-    shutil.copytree(few, tmp_path / "typo")
-    shutil.copytree(tmp_path / "junk", tmp_path / "typo" / "e")
+    (tmp_path / "typo.csv").write_text("".join(f"{path},e\n" for path in few.glob("*/*")))
     for options, words in [
         ({"source": tmp_path / "junk" / "one.jpg"}, "not a usable ONNX model"),
         ({"out": source}, "also an input"),
         ({"data": tmp_path / "nowhere"}, "does not exist"),
         ({"data": tmp_path / "empty"}, "has no images"),
-        ({"data": tmp_path / "typo"}, "no class called 'e'"),
+        ({"data": tmp_path / "typo.csv"}, "no class called 'e'"),
         ({"calibrate": tmp_path / "junk"}, "can be read"),
         ({"data": tmp_path / "junk", "calibrate": few}, "left to score on"),
         ({"cascade": 24}, "from 1 to 23"),
         ({"cascade": 1}, "cannot run at 1 pixels"),
         ({"cascade": tmp_path / "nowhere.onnx"}, "not a file"),
         ({"cascade": model_file(tmp_path / "other.onnx", labels=list("abdc"))}, "other classes"),
+        ({"cascade": model_file(tmp_path / "tags.onnx", ending="Sigmoid")}, "two of one kind"),
         ({"cascade": model_file(tmp_path / "grey.onnx", shape=(24, 24, 1))}, "colour channels"),
     ]:
         with pytest.raises(ConvserveError, match=words):

@@ -164,6 +164,19 @@ def test_a_rare_outlier_is_clipped_unless_clipping_is_costly():
     assert (255 - zero) * coarse == pytest.approx(10, rel=0.01)
 
 
+@pytest.mark.parametrize("tolerance", [0.01, None])
+def test_a_sensitive_first_layer_is_left_in_float_without_a_search(network, pictures, capsys, tolerance):
+    def swamp(weights):
+        """One huge colour that nothing reads takes up the whole uint8 range of the input."""
+        weights["scale"][2] *= 1e4
+        weights["stem.w"][:, 2] = 0
+
+    model, pixels = network(swamp, dilations=[2, 2], strides=[2, 2]), pictures(48)  # such a stem is never folded
+    *_, whole, mixed = variants_of(Network(model, pixels, predict(model, pixels)), tolerance)
+    assert (whole.name, mixed.recipe[-1]) == ("int8", "left in float: stem")
+    assert "sought" not in capsys.readouterr().err
+
+
 def test_the_sensitive_layer_is_found_and_left_in_float(network, pictures):
     def swamp(weights):
         """One huge feature that nothing reads takes up the whole uint8 range of the hidden layer."""

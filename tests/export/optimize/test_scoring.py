@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+from convserve.datasets import Sample
 from convserve.model.card import Accuracy, ModelCard, ResizeRule, VariantResult
-from convserve_export.optimize.comparison import kept_share, wilson_interval
+from convserve_export.optimize.comparison import kept_precision, kept_share, mean_average_precision
 from convserve_export.optimize.data import OptimizeData
 from convserve_export.optimize.scoring import choose, stated_accuracy
 
@@ -92,7 +95,7 @@ def test_a_cards_figure_rises_only_on_new_evidence(images, knows, doubtful, kept
     original = trial("fp32", 10, 1).model_copy(update={"confidence": 1})
     best = trial("int8", 5, kept).model_copy(update={"top1": 0.9, "confidence": 0.8})
     found = stated_accuracy(
-        card, best, original, False, OptimizeData(rule, None, "", [None] * images, "new", [], doubtful)
+        card, best, original, False, OptimizeData(rule, None, "", [Sample(Path(), "a")] * images, "new", [], doubtful)
     )
     assert (found.top1, found.images, found.confidence) == pytest.approx(expected)
 
@@ -113,6 +116,14 @@ def test_identical_answers_still_leave_doubt():
     assert low < kept == 1 < high
 
 
-def test_wilsons_interval():
-    assert wilson_interval(0.5, 100) == pytest.approx((0.4038, 0.5962), abs=1e-4)
-    assert wilson_interval(1.0, 100) == pytest.approx((0.9630, 1.0), abs=1e-4)
+def test_the_interval_of_mean_average_precision_covers_the_truth_about_95_times_in_100():
+    def draw(images):
+        truths = random.random((images, 3)) < [0.5, 0.3, 0.1]
+        original = 2 * truths + random.normal(size=truths.shape)
+        return original, original + random.normal(0, 0.3, truths.shape), truths
+
+    random = np.random.default_rng(0)
+    original, variant, truths = draw(200_000)
+    truth = mean_average_precision(variant, truths) / mean_average_precision(original, truths)
+    intervals = np.array([kept_precision(*draw(400))[1] for _ in range(200)])
+    assert 0.9 <= np.mean((intervals[:, 0] <= truth) & (truth <= intervals[:, 1])) < 0.995

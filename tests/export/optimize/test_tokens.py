@@ -8,7 +8,7 @@ import torch
 
 from convserve.model.card import ModelCard, ResizeRule
 from convserve.report import layer_report
-from convserve.runtime import openvino_session
+from convserve.runtime import openvino_library
 from convserve.runtime.agreement import divergences
 from convserve_export.from_torch.exporter import export
 from convserve_export.from_torch.source import TorchSource
@@ -85,7 +85,7 @@ def test_a_lower_resolution_resamples_the_position_embedding(vit, pixels):
 def test_openvino_gets_an_int8_transformers_tokens_right_with_an_open_batch_too(vit, pixels, stem):
     int8 = Quantiser(stem(vit), pixels).build()
     tokens = up_to(int8, [next(n for n in int8.graph if n.op_type == "LayerNormalization").inputs[0].name])
-    core = openvino_session._core()
+    core = openvino_library.core()
     compiled = core.compile_model(core.read_model(serialised(tokens)), "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     expected = predict(tokens, pixels)
     assert np.linalg.norm(compiled(pixels)[0] - expected) < 0.02 * np.linalg.norm(expected)

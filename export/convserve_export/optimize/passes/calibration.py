@@ -68,7 +68,7 @@ class Moments:
     def covariance(self) -> Floats:
         """[groups * parts, width of a part, width of a part]."""
         self._multiply()
-        return self._products / np.float32(self.count)
+        return np.asarray(self._products / self.count, np.float32)
 
     def _multiply(self) -> None:
         """Chan's update, which only adds squares of centred values.

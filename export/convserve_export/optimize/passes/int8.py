@@ -28,12 +28,16 @@ _FLOAT_READERS = ("Reshape", "HardSwish", "HardSigmoid", "Sigmoid")
 class Quantiser:
     """Calibrates a float model once, and then builds int8 models with any of its layers left in float."""
 
-    # BLAS's threads spin. Beside our own, or beside any busy process, that makes calibration many times slower.
-    @threadpool_limits.wrap(limits=1, user_api="blas")
     def __init__(self, model: ir.Model, pixels: Pixels) -> None:
         self._model = model
         layers = quantisable(model)
         self.layers = [layer.name for layer in layers]
+        # BLAS's threads spin. Beside our own, or beside any busy process, that makes calibration many times slower.
+        with threadpool_limits(1, "blas"):
+            self._calibrate(layers, pixels)
+
+    def _calibrate(self, layers: list[WeightLayer], pixels: Pixels) -> None:
+        model = self._model
         sources = _integer_tensors(model, layers)
         ranges, moments = observe(model, pixels, {name_of(source) for source in sources.values()}, layers)
 

@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from PIL import Image
 
+from convserve.model import tokens
 from convserve_export.graph_edits import (
     Floats,
     add_constant,
@@ -18,32 +19,13 @@ from convserve_export.graph_edits import (
 )
 from convserve_export.optimize.passes.weight_layers import Projection, layers_of
 
-_ELEMENT_WISE = ("Add", "Sub", "Mul", "Div", "Gelu", "Erf", "Tanh", "Sigmoid", "Relu")
 _MOST_EXTRA_TOKENS = 8  # class, distillation and register tokens
 
 
 def drop_unread_tokens(model: ir.Model) -> ir.Model | None:
-    """Where the head reads only the class token, the layers after the last attention need compute no other.
-
-    Exact. None if the graph does not end that way.
-    """
-    model = model.clone()
-    graph = model.graph
-    picks = [node for node in graph if node.op_type == "Gather" and node.attributes.get_int("axis", 0) == 1]
-    if not picks or (index := constant(picks[-1].inputs[1])) is None or index.tolist() != 0:
-        return None
-    region = {picks[-1]}
-    for node in reversed(graph):
-        readers = node.outputs[0].consumers()
-        if readers and region.issuperset(readers) and _keeps_tokens_apart(node):
-            region.add(node)
-    if not any(map(Projection.of, region)):
-        return None
-    for node in [node for node in graph if node in region]:
-        for position, value in enumerate(node.inputs):
-            if value is not None and constant(value) is None and value.producer() not in region:
-                node.replace_input_with(position, add_node(graph, "Slice", value, [0], [1], [1]))
-    return tidy(model)
+    """As `convserve.model.tokens.drop_unread_tokens`, on a copy. None if there are none to drop."""
+    proto = ir.to_proto(model)
+    return tidy(ir.from_proto(proto)) if tokens.drop_unread_tokens(proto) else None
 
 
 def split_attention(model: ir.Model) -> ir.Model | None:
@@ -128,13 +110,6 @@ def _joint_projection(values: ir.Value | None) -> tuple[Projection, int] | None:
     biased = _made_by(reshape.inputs[0], "Add")
     joint = Projection.of(_made_by((biased or reshape).inputs[0], "MatMul"))
     return (joint, int(shape[3])) if joint else None
-
-
-def _keeps_tokens_apart(node: ir.Node) -> bool:
-    if node.op_type == "LayerNormalization":
-        return node.attributes.get_int("axis", -1) == -1
-    tables = [table for value in node.inputs if (table := constant(value)) is not None]
-    return bool(Projection.of(node)) or (node.op_type in _ELEMENT_WISE and all(table.ndim < 2 for table in tables))
 
 
 def _resampled(table: Floats, old: tuple[int, ...], new: tuple[int, ...]) -> Floats:
