@@ -76,10 +76,10 @@ def only_reader(value: ir.Value, *ops: str) -> ir.Node | None:
     return readers[0] if len(readers) == 1 and readers[0].op_type in ops and not value.is_graph_output() else None
 
 
-def upstream(value: ir.Value) -> set[ir.Node]:
-    """The nodes that `value` is computed by."""
+def upstream(*values: ir.Value) -> set[ir.Node]:
+    """The nodes that compute `values`."""
     found: set[ir.Node] = set()
-    waiting = [value.producer()]
+    waiting = [value.producer() for value in values]
     while waiting:
         if (node := waiting.pop()) is not None and node not in found:
             found.add(node)

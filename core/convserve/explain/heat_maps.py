@@ -11,10 +11,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from PIL import Image
 
+from convserve.explain.heads import remove_ending, remove_rounding
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME, OUTPUT_NAME
 from convserve.model.subgraphs import downstream, extract
-from convserve.report.costs import RESHAPES
 from convserve.report.graph import Step
 from convserve.report.trace import Trace
 from convserve.runtime.classifier import Classifier
@@ -29,7 +29,6 @@ POSITIONS_AT_ONCE = 256
 # held for too long to be stuck.
 MOST_CELLS, FEWEST_CELLS = 8, 3
 OCCLUSION_WORK_S = 10
-_AFTER_ENDING = {*RESHAPES, "Identity", "Cast", "Concat"}
 
 
 def open_part(model: onnx.ModelProto, *outputs: str) -> InferenceSession:
@@ -63,10 +62,10 @@ class ClassActivation:
         ):
             return None
         head = extract(model, [OUTPUT_NAME], {pool.node.output[0]: onnx.TensorProto.FLOAT for pool in pools})
-        reached = set().union(*(later[pool] for pool in pools))
-        rounded = any("Quantize" in node.op_type and reached.intersection(node.input) for node in head.graph.node)
-        bypassed = OUTPUT_NAME in downstream(head, INPUT_NAME)
-        return cls(model, pools, head) if not rounded and not bypassed and _remove_ending(head) else None
+        if OUTPUT_NAME in downstream(head, INPUT_NAME):  # by a way past the means
+            return None
+        smooth = remove_rounding(head, set().union(*(later[pool] for pool in pools)))
+        return cls(model, pools, head) if smooth and remove_ending(head) else None
 
     def __call__(self, pixels: Pixels, index: int) -> HeatMap:
         names = [output.name for output in self._features.get_outputs()]
@@ -106,22 +105,8 @@ def over_whole_image(heat: HeatMap, crop: Sequence[int], size: Sequence[int]) ->
 def _resampled(heat: HeatMap, shape: tuple[int, ...]) -> HeatMap:
     if heat.shape == shape:
         return heat
-    image = Image.fromarray((heat - heat.mean()).astype(np.float32))
-    return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR)) + np.float64(heat.mean())
-
-
-def _remove_ending(head: onnx.ModelProto) -> bool:
-    """Make `head` give logits, which do not saturate. False if it does not end in a softmax or in sigmoids."""
-    makers = {name: node for node in head.graph.node for name in node.output}
-    waiting, found = [OUTPUT_NAME], False
-    while waiting:
-        node = makers.pop(waiting.pop(), None)
-        if node is not None and node.op_type in ("Softmax", "Sigmoid"):
-            node.op_type, found = "Identity", True
-            del node.attribute[:]
-        elif node is not None and node.op_type in _AFTER_ENDING:
-            waiting += node.input
-    return found
+    image = Image.fromarray(heat.astype(np.float32))
+    return np.asarray(image.resize((shape[1], shape[0]), Image.Resampling.BILINEAR))
 
 
 def occlusion(classifier: Classifier, pixels: Pixels, index: int) -> HeatMap:

@@ -17,7 +17,7 @@ from convserve.report.graph import Step
 from convserve.report.stage_graphs import StageGraph, stage_graphs
 from convserve.runtime.cascade import margins
 from convserve.runtime.classifier import Classifier
-from convserve.runtime.session import InferenceSession
+from convserve.runtime.session import InferenceSession, open_session
 
 Floats = NDArray[np.float32]
 
@@ -62,6 +62,9 @@ class Inspector:
         """
         for graph, layer in self._layers(stage):
             if layer["name"] == name:
+                if name not in graph.steps and (front := graph.source_front(name)):
+                    output = open_session(front.SerializeToString()).run(None, {INPUT_NAME: pixels[None]})[0]
+                    return layer, _as_maps(output.astype(np.float32), layer)
                 step = _step(graph, layer)
                 if (layer["op"], step.op) == ("Conv", "MatMul"):  # a stem as a product, then its bias, then planes
                     step = graph.trace.steps[graph.trace.steps.index(step) + 2]
@@ -93,6 +96,8 @@ class Inspector:
         if self._last_part is None or self._last_part[0] != (stage, tensor):
             self._last_part = (stage, tensor), open_part(stage.model, tensor)
         value = self._last_part[1].run(None, {INPUT_NAME: pixels[None]})[0]
+        if value.dtype == object:
+            raise UnavailableViewError(f"the tensor {tensor!r} holds the classes' names, and no numbers")
         return np.nan_to_num(np.asarray(value, np.float32), posinf=0, neginf=0)  # attention masks hold infinities
 
 

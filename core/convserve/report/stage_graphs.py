@@ -6,9 +6,10 @@ from functools import cached_property
 import onnx
 
 from convserve.model.card import ModelCard
-from convserve.model.subgraphs import CascadeRule, split_cascade
+from convserve.model.subgraphs import CascadeRule, extract, split_cascade
 from convserve.report.graph import Step, image_input
 from convserve.report.layers import traced_report
+from convserve.report.outline import read_outline
 from convserve.report.schema import Layer
 from convserve.report.staged import staged_report
 from convserve.report.trace import Trace
@@ -39,6 +40,17 @@ class StageGraph:
         """By the layer's name, which for a node that had none is its output's."""
         by_output = {_PREFIX.sub("", step.node.output[0]): step for step in self.trace.steps}
         return by_output | {step.name: step for step in self.trace.steps}
+
+    def source_front(self, layer: str) -> onnx.ModelProto | None:
+        """The source up to a layer before its first weights, such as the normalisation that a rewrite folded away."""
+        if not self._card.stages or not (outline := self._card.stages[self._position].graph):
+            return None
+        source = read_outline(outline)
+        outputs = [node.output[0] for node in source.graph.node if layer in (node.name, node.output[0])]
+        front = extract(source, outputs[:1])
+        has_weights = any(each.data_location == onnx.TensorProto.EXTERNAL for each in front.graph.initializer)
+        sees_the_input = image_input(source, None).shape[1:] == self._card.resize.shape
+        return front if outputs and sees_the_input and not has_weights else None
 
 
 def stage_graphs(model: onnx.ModelProto, card: ModelCard) -> tuple[list[StageGraph], CascadeRule | None]:

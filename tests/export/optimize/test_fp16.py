@@ -68,8 +68,9 @@ def test_a_more_careful_variant_is_built_only_when_needed(network, pictures, tol
 def test_a_variant_that_is_not_finite_is_ruled_out(source, network, class_folders, tmp_path, capsys):
     broken = network(width=48)
     broken.graph.initializers["logits.b"].const_value = ir.tensor(np.full(4, np.inf, np.float32))
-    chosen = choose_images(class_folders(tmp_path, 10), None, Classifier(source).card)
-    trials, _ = scoring.score([Variant("fp32", network(width=48)), Variant("fp16", broken)], chosen)
+    card = Classifier(source).card
+    chosen = choose_images(class_folders(tmp_path, 10), None, card)
+    trials, _ = scoring.score([Variant("fp32", network(width=48)), Variant("fp16", broken)], card, chosen)
     assert [trial.name for trial in trials] == ["fp32"]
     assert "fp16 gives no finite probabilities for 8 of the images" in capsys.readouterr().err
 

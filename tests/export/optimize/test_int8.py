@@ -5,10 +5,10 @@ import onnxruntime
 import pytest
 
 from convserve.runtime.agreement import divergences
-from convserve_export.graph_edits import editable, up_to
+from convserve_export.graph_edits import add_node, editable, tidy, up_to
 from convserve_export.optimize.inference import predict
 from convserve_export.optimize.passes.calibration import Moments, Range
-from convserve_export.optimize.passes.int8 import Quantiser
+from convserve_export.optimize.passes.int8 import Quantiser, quantisable
 from convserve_export.optimize.passes.rounding import round_layer
 from convserve_export.optimize.passes.stem import fold_stem
 from convserve_export.optimize.passes.weight_layers import layers_of
@@ -94,6 +94,14 @@ def test_projections_run_as_integers_that_cannot_saturate(pictures, tmp_path, la
     weights = weights_of(as_onnxruntime_runs_it(int8, tmp_path), "MatMulIntegerToFloat", position=1)
     assert len(weights) == 2 - len(in_float)
     assert all(2 * 255 * np.abs(weight.astype(int)).max() < 2**15 for weight in weights)
+
+
+def test_every_head_stays_in_float():
+    model = mixer([0, 1, 2], bias=True)
+    graph, logits = model.graph, model.graph.node("head").outputs[0]
+    other = add_node(graph, "MatMul", graph.node("head").inputs[0], np.ones((32, 4), np.float32))
+    logits.consumers()[0].replace_input_with(0, add_node(graph, "Add", logits, other))
+    assert [layer.name for layer in quantisable(tidy(model))] == ["embed", "mix"]
 
 
 def test_the_worst_case_for_saturation_comes_out_right(network, pictures):

@@ -60,12 +60,17 @@ def test_filters_and_feature_maps_are_the_sources(network, pictures, saved, stem
     name, filters = ours.filters()
     assert name == "stem"
     np.testing.assert_allclose(filters * [58.4, 57.1, 61], theirs.filters()[1], atol=0.05 if quantised else 1e-5)
-    for name in ("stem", "pool", "relu2", "grouped", "logits"):
+    for name in ("planes", "normal", "stem", "pool", "relu2", "grouped", "logits"):
         (layer, maps), (entry, expected) = (each.feature_maps(pixels[0], name) for each in (ours, theirs))
         assert layer == entry
         np.testing.assert_allclose(maps, expected, atol=np.ptp(expected) * (0.1 if quantised else 1e-5))
+
+
+def test_a_layer_that_is_gone_names_the_next(network, pictures, saved):
+    first = at_resolution(network(), (16, 16))
+    ours = inspect(saved(join(fold_stem(first), (16, 16), 0, network()), a=saved(first), b=saved(network())))
     with pytest.raises(UnavailableViewError, match=r"'normal' has no output of its own .* 'stem'"):
-        ours.feature_maps(pixels[0], "normal")
+        ours.feature_maps(pictures(1)[0], "normal")
 
 
 def test_dropped_channels_have_no_maps(network, pictures, saved):
@@ -77,11 +82,11 @@ def test_dropped_channels_have_no_maps(network, pictures, saved):
     np.testing.assert_allclose(maps, inspect(source).feature_maps(pixels, "inner")[1][8:], atol=1e-5)
 
 
-def test_int8_keeps_the_class_activation_map(network, pictures, saved):
+@pytest.mark.parametrize("in_float", [[], ["hidden"]], ids=["rounded head", "float head"])
+def test_int8_keeps_the_class_activation_map(network, pictures, saved, in_float):
     source, pixels = saved(network()), pictures(16)
-    method, heat = inspect(saved(Quantiser(network(), pixels).build(in_float=["hidden"]), net=source)).heat_map(
-        pixels[0], 1
-    )
+    int8 = saved(Quantiser(network(), pixels).build(in_float=in_float), net=source)
+    method, heat = inspect(int8).heat_map(pixels[0], 1)
     assert method == "class_activation"
     np.testing.assert_allclose(heat, inspect(source).heat_map(pixels[0], 1)[1], atol=0.1)
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from threadpoolctl import threadpool_limits
 
 from convserve.imaging.decode import Pixels
-from convserve_export.graph_edits import add_constant, add_node, name_of, only_reader, tidy
+from convserve_export.graph_edits import add_constant, add_node, name_of, only_reader, tidy, upstream
 from convserve_export.optimize.inference import in_parallel
 from convserve_export.optimize.passes.calibration import QuantParams, observe
 from convserve_export.optimize.passes.rounding import Rounded, round_layer
@@ -91,12 +91,14 @@ class Quantiser:
 
 
 def quantisable(model: ir.Model) -> list[WeightLayer]:
-    """Every layer but the one that gives the logits, which costs little and whose errors nothing averages out.
+    """Every layer but those that give the logits, which cost little and whose errors nothing averages out.
 
     What only the further outputs need, such as the distance, stays as it is.
     A depthwise convolution before a gate stays in float too. It is no faster in int8, and doubles the divergence.
     """
-    layers = answering_layers(model)[:-1]
+    layers = answering_layers(model)
+    inner = upstream(*(layer.input for layer in layers))
+    layers = [layer for layer in layers if layer.node in inner]
     return [layer for layer in layers if not (layer.groups > 1 and layer.weight.shape[1] == 1 and _gives_floats(layer))]
 
 
