@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 # loop itself, in batches that hold it up for no longer than this.
 ON_LOOP_WORK_S = 0.004
 
+GATHER_TURNS = 3  # of the event loop, each a few microseconds if nothing has come
 EXPIRY_CHECKS = 20  # in each queue time-out
 IDLE_AFTER_S = 2.0
 
@@ -77,7 +78,7 @@ class Batcher:
         self._pools = self._usual, self._large = _Pool(lanes, large=False), _Pool(lanes, large=True)
         self._lanes = Lanes(decoder, clock, is_alone=lambda: self._busy == 1 and not self._usual.waiting)
         self._counters, self._depth_slot = counters, counters.new_gauge()
-        self._dispatch_due = False
+        self._dispatch_due, self._arrivals = False, 0
         self._next_expiry = 0.0
         self._tidy_up: asyncio.TimerHandle | None = None
 
@@ -106,6 +107,7 @@ class Batcher:
             )
         job = Job(images, top_k, tiny, self._clock.now(), self._tracing and self._tracing.current(), want)
         (self._usual.waiting.get(model) or self._wake(self._usual, model)).add(job, [*range(len(images) - 1, -1, -1)])
+        self._arrivals += 1
         if not self._dispatch_due:
             self._dispatch_soon()
         return job
@@ -136,8 +138,15 @@ class Batcher:
 
     def _dispatch_soon(self) -> None:
         """Not at once: the requests that arrived with this one can then join its batch."""
-        self._dispatch_due = True
-        asyncio.get_running_loop().call_soon(self._dispatch)
+        self._dispatch_due, self._arrivals = True, 1
+        asyncio.get_running_loop().call_soon(self._gather, 0)
+
+    def _gather(self, turns: int) -> None:
+        """A lone request goes at once. A crowd has more behind it, still unread, and a light model gains 3% by them."""
+        if 1 < self._arrivals < self._settings.max_batch and turns < GATHER_TURNS:
+            asyncio.get_running_loop().call_soon(self._gather, turns + 1)
+        else:
+            self._dispatch()
 
     def _dispatch(self) -> None:
         self._dispatch_due = False
