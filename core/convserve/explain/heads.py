@@ -35,7 +35,7 @@ def remove_rounding(head: onnx.ModelProto, varying: set[str]) -> bool:
         zero = numpy_helper.to_array(stored[node.input[-1]]) if node.input[-1] in stored else np.zeros(())
         if node.op_type not in ("QuantizeLinear", "DequantizeLinear") or zero.ndim or zero.dtype.kind not in "iu":
             return False
-        value, name, limits = node.input[0], node.output[0], np.iinfo(zero.dtype)
+        value, name, limits = node.input[0], node.output[0], np.iinfo(zero.dtype.name)
         for part, number in {"zero": zero, "low": limits.min, "high": limits.max}.items():
             graph.initializer.append(numpy_helper.from_array(np.array(number, np.float32), f"{name}/{part}"))
         # The limits stay, as a quantiser may have folded a ReLU into them.

@@ -22,7 +22,7 @@ from convserve_export.graph_edits import Floats, input_shape, serialised
 from convserve_export.optimize.cascade_graph import HeightWidth, join, seen_by
 from convserve_export.optimize.inference import BATCH, predict, predict_with, sessions_for, time_models
 from convserve_export.optimize.passes.tokens import at_resolution, patch_size
-from convserve_export.optimize.sources import Part
+from convserve_export.optimize.sources import AS_GIVEN, Part
 from convserve_export.optimize.variants import Network, Variant
 
 # The part of the allowed loss that each cascade may spend on the calibration images. They are few: the more
@@ -135,10 +135,10 @@ def cascades(
         pairs = itertools.product(openers, closers)
         options = [(one, two, *found) for one, two in pairs if (found := cut(one, two, part * (1 - required)))]
         one, two, threshold, share = min(options, key=lambda plan: cost(*plan))
-        then = "averaged with" if average else "then"
+        then, later_stage = "averaged with" if average else "then", _described(second, two.variant)
         recipe = [
-            f"first {first.name} in {one.variant.name}, on the middle {crop[1]}x{crop[0]}",
-            f"under a margin of {threshold:.3f} ({share:.0%} of calibration images), {then} {two.variant.name}",
+            f"first {_described(first, one.variant)}, on the middle {crop[1]}x{crop[0]}",
+            f"under a margin of {threshold:.3f} ({share:.0%} of calibration images), {then} {later_stage}",
         ]
         model = join(
             one.variant.model, crop, threshold, two.variant.model, average=average, multi_label=card.multi_label
@@ -184,6 +184,10 @@ def lowest_threshold(
     if answered and edges[answered] == edges[answered + 1]:  # equal margins cannot be told apart, so all go on
         threshold = float(np.nextafter(np.float32(threshold), np.float32(2)))
     return threshold, float(np.mean(sureness < threshold))
+
+
+def _described(part: Part, variant: Variant) -> str:
+    return f"{part.name} {AS_GIVEN}" if variant.name == AS_GIVEN else f"{part.name} in {variant.name}"
 
 
 def _views(first: Part, network: Network) -> Iterator[_View]:

@@ -8,6 +8,7 @@ from convserve_export.graph_edits import up_to
 from convserve_export.optimize.inference import predict
 from convserve_export.optimize.passes.channels import drop_dead_channels, equalise
 from convserve_export.optimize.passes.stem import fold_stem
+from convserve_export.optimize.passes.tokens import at_resolution
 from convserve_export.optimize.passes.weight_layers import answering_layers, layers_of
 
 STEMS = [
@@ -87,3 +88,9 @@ def test_equalising_evens_out_channels_and_keeps_the_output(network, pictures):
     even = equalise(model, pixels)
     assert spread(even) < spread(model) / 5
     assert_same_output(even, model, pictures(8, seed=1))
+
+
+def test_a_stem_in_blocks_runs_at_another_resolution(network, pictures):
+    model, size = network(strides=[2, 3], pads=[2] * 4), (16, 12)
+    small = at_resolution(fold_stem(model, blocks=True), size)
+    assert_same_output(small, at_resolution(model, size), pictures(4, shape=(*size, 3)))

@@ -64,6 +64,9 @@ def split_attention(model: ir.Model) -> ir.Model | None:
 
 def patch_size(model: ir.Model) -> tuple[int, int]:
     """The height and width of the patches that the first layer cuts the image into, or 1 and 1."""
+    if blocks := _block_reshapes(model):
+        _, _, down, _, row = np.asarray(constant(blocks[0].inputs[1])).tolist()
+        return down, row // input_shape(model)[2]
     for stem in layers_of(model)[:1]:
         if stem.node.op_type == "Conv" and stem.window == stem.strides:
             return stem.strides[0], stem.strides[1]
@@ -79,6 +82,7 @@ def at_resolution(model: ir.Model, size: tuple[int, int]) -> ir.Model:
     graph, patch = model.graph, np.array(patch_size(model))
     old, new = (tuple((np.array(sides) // patch).tolist()) for sides in (input_shape(model)[:2], size))
     graph.inputs[0].shape = ir.Shape(["N", *size, input_shape(model)[2]])
+    blocks = _block_reshapes(model)
     counts: dict[int, int] = {}
     for node in [node for node in graph if node.op_type == "Add" and patch.prod() > 1]:
         for position, value in enumerate(node.inputs):
@@ -86,13 +90,27 @@ def at_resolution(model: ir.Model, size: tuple[int, int]) -> ir.Model:
             if table is not None and table.ndim == 3 and 0 <= table.shape[1] - math.prod(old) <= _MOST_EXTRA_TOKENS:
                 node.replace_input_with(position, add_constant(graph, name_of(value), _resampled(table, old, new)))
                 counts = {math.prod(old) + extra: math.prod(new) + extra for extra in range(_MOST_EXTRA_TOKENS + 1)}
-    for node in [node for node in graph if node.op_type == "Reshape" and counts]:
+    for node in [node for node in graph if node.op_type == "Reshape" and counts and node not in blocks]:
         joined = _made_by(node.inputs[1], "Concat")  # a shape that follows the batch size is put together from pieces
         for position in range(len(joined.inputs)) if joined else [1]:
             if (sizes := constant((joined or node).inputs[position])) is not None:
                 changed = np.array([counts.get(each, each) for each in sizes.tolist()], np.int64)
                 (joined or node).replace_input_with(position, add_constant(graph, "shape", changed))
+    for node, places in zip(blocks, ([1, 3], [1, 2]), strict=False):
+        shape = np.array(constant(node.inputs[1]))
+        shape[places] = new
+        node.replace_input_with(1, add_constant(graph, "shape", shape))
     return tidy(model)
+
+
+def _block_reshapes(model: ir.Model) -> list[ir.Node]:
+    """The two with which a space-to-depth stem starts, if the model has been given one."""
+    cut = only_reader(model.graph.inputs[0], "Reshape")
+    turn = cut and only_reader(cut.outputs[0], "Transpose")
+    if not (cut and turn) or list(turn.attributes.get_ints("perm", [])) != [0, 1, 3, 2, 4]:
+        return []
+    merge = only_reader(turn.outputs[0], "Reshape")
+    return [cut, merge] if merge and all(constant(node.inputs[1]) is not None for node in (cut, merge)) else []
 
 
 def _made_by(value: ir.Value | None, *ops: str) -> ir.Node | None:
