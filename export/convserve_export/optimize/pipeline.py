@@ -1,6 +1,7 @@
 """From a model file and images to the fastest model file that is accurate enough."""
 
 import platform
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -13,7 +14,7 @@ from convserve.cpus import cpu_budget
 from convserve.errors import ModelError
 from convserve.evaluation.held_out import FEWEST_IMAGES
 from convserve.files import replacing
-from convserve.model.card import ModelCard, Optimization
+from convserve.model.card import ModelCard, Optimization, VariantResult
 from convserve.model.file import save_model
 from convserve.model.paths import RUN_MODEL, model_file
 from convserve.runtime.classifier import Classifier
@@ -26,7 +27,7 @@ from convserve_export.optimize.data import choose_images
 from convserve_export.optimize.decisions import DecisionKeeper, DecisionsLostError
 from convserve_export.optimize.inference import Engines, predict
 from convserve_export.optimize.scoring import choose, score, stated_accuracy
-from convserve_export.optimize.sources import AS_GIVEN, Part, Source, load_sources
+from convserve_export.optimize.sources import Part, Source, load_sources
 from convserve_export.optimize.variants import Network, Variant, gpu_variants_of
 
 Cascade = Path | int | Literal["auto", "none"]
@@ -54,7 +55,7 @@ def optimize(
     `cascade` is a cheaper model with the same classes, or the shorter side at which to run `source` first. `auto`
     finds a side.
     """
-    paths = [model_file(path) for path in (source, cascade) if isinstance(path, Path)]
+    paths = [model_file(source), *([model_file(cascade)] if isinstance(cascade, Path) else [])]
     check_output("--out", out, "model", paths)
     device, engines = _targets(paths[0], device, engine)
     if device != "cpu" and cascade not in ("auto", "none"):
@@ -65,8 +66,7 @@ def optimize(
     given, *others = load_sources(paths)
     if device != "cpu" and given.is_for_cpus:
         given = _for_gpus(given, out)
-    card, last = given.card, given.parts[-1]
-    firsts = _first_stages(given, others, cascade)
+    card, firsts = given.card, _first_stages(given, others, cascade)
     splits = choose_images(data, calibrate, card, include_training)
     labelled = splits.truths is not None
     required = keep if labelled else agree
@@ -78,40 +78,34 @@ def optimize(
             "holds, so only exact rewrites are tried. Give more images, or pass --force."
         )
     note(f"Calibrating {given.path.name} on {len(splits.calibration)} images from {splits.calibration_name}")
-    network = Network(
-        last.model, splits.calibration, predict(last.model, splits.calibration), engines, card.multi_label
-    )
+    last = given.parts[-1]
+    reference = predict(last.model, splits.calibration)
+    network = Network(last.model, splits.calibration, reference, engines, card.multi_label)
     tolerance = max(1 - keep, _LEAST_TOLERANCE)  # a divergence of x nats tends to cost well under x of the top-1
-    variants = [Variant(AS_GIVEN, given.whole, exact=True, stages=card.stages if given.rule else None)]
-    if device == "cpu" and (can_tell or not given.rule):
+    if device == "cpu":
         later = last.variants(network, tolerance, exact_only=not can_tell)
-        variants = variants if given.rule else later
+        variants = [given.as_variant()] if given.rule else list(later)
         if can_tell and cascade == "auto" and not firsts:
             firsts = _automatic_first_stages(last, card)
         if can_tell and firsts:
             average = given.rule is not None and given.rule.averages
             variants += cascades(firsts, last, network, later, card, required, labelled, average)
-    elif not given.rule and not last.is_finished:
+    elif given.rule or last.is_finished:
+        variants = [given.as_variant()]
+    else:
         variants = gpu_variants_of(network, tolerance, device, exact_only=not can_tell)
     note(f"Scoring {len(variants)} variants on {splits.scoring_name}, on the {device} device")
     trials, images = score(variants, card, splits, device, engines)
-
-    by_name, exact = {each.name: each for each in variants}, {each.name for each in variants if each.exact}
-    keeper, running, remarks = DecisionKeeper(given.path, card, splits, required), trials, []
-    while True:
-        best, reason = choose(running, exact, required, images, force, engine)
-        chosen = by_name[best.name]
-        try:
-            model = onnx.load(given.path) if chosen is variants[0] else _completed(chosen, given, keeper)
-            break
-        except DecisionsLostError as error:
-            remarks.append(f"{best.name} is faster, but {error}.")
-            running = [trial for trial in running if trial.name != best.name]
+    keeper = DecisionKeeper(given.path, card, splits, required)
+    exact = {each.name for each in variants if each.exact}
+    best, chosen, model, reason = _winner(
+        given, variants, trials, lambda running: choose(running, exact, required, images, force, engine), keeper
+    )
 
     record = Optimization(
         source=given.path.name,
         chosen=best.name,
-        reason=" ".join([reason, *remarks]),
+        reason=reason,
         criterion="kept" if labelled else "agreement",
         required=required,
         data=splits.scoring_name,
@@ -132,13 +126,32 @@ def optimize(
     return record
 
 
-def _completed(variant: Variant, given: Source, keeper: DecisionKeeper) -> onnx.ModelProto:
-    """The graph to write. If it keeps the decisions, the card of `given` gets its thresholds and stages."""
-    model: onnx.ModelProto = ir.to_proto(variant.model)
-    stages = variant.stages or [given.parts[0].stage()]
-    given.card.thresholds = keeper.complete(model, stages[0].name == given.parts[0].name, variant.exact)
-    given.card.stages = stages
-    return model
+def _winner(
+    given: Source,
+    variants: list[Variant],
+    trials: list[VariantResult],
+    best_of: Callable[[list[VariantResult]], tuple[VariantResult, str]],
+    keeper: DecisionKeeper,
+) -> tuple[VariantResult, Variant, onnx.ModelProto, str]:
+    """The best trial that keeps the decisions, its variant, the graph to write, and the reason in words.
+
+    The card of `given` gets that variant's thresholds and stages.
+    """
+    remarks = ""
+    while True:
+        best, reason = best_of(trials)
+        chosen = next(each for each in variants if each.name == best.name)
+        if chosen is variants[0]:
+            return best, chosen, onnx.load(given.path), reason + remarks
+        model, stages = ir.to_proto(chosen.model), chosen.stages or [given.parts[0].stage()]
+        try:
+            given.card.thresholds = keeper.complete(model, stages[0].name == given.parts[0].name, chosen.exact)
+        except DecisionsLostError as error:
+            remarks += f" {best.name} is faster, but {error}."
+            trials = [trial for trial in trials if trial.name != best.name]
+        else:
+            given.card.stages = stages
+            return best, chosen, model, reason + remarks
 
 
 def _targets(source: Path, device: Device, engine: Engine) -> tuple[Device, Engines]:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from convserve.errors import ModelError, one_line
 from convserve.features.graph import keep_outputs
-from convserve.model.card import ModelCard, Stage
+from convserve.model.card import METADATA_KEY, ModelCard, Stage
 from convserve.model.file import ModelSource
 from convserve.model.subgraphs import CascadeRule
 from convserve.report.stage_graphs import stage_graphs
@@ -63,6 +63,9 @@ class Source:
             self.rule is not None or any(node.op_type == "DequantizeLinear" for node in self.whole.graph)
         )
 
+    def as_variant(self) -> Variant:
+        return Variant(AS_GIVEN, self.whole, exact=True, stages=self.card.stages if self.rule else None)
+
 
 def load_sources(paths: list[Path]) -> list[Source]:
     """The models at one opset, so that their networks can share a graph."""
@@ -83,6 +86,8 @@ def _source(path: Path, card: ModelCard, proto: onnx.ModelProto, opset: int) -> 
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
         cause = one_line(error)
         raise ModelError(f"{path} cannot be converted to opset {opset} ({cause}); export it again") from None
+    for model in models:  # so that the report of an edited copy is its own, and not that of the stages
+        model.metadata_props[METADATA_KEY] = card.model_dump_json(exclude={"stages"}, exclude_none=True)
     parts = [Part(stage.name, model, stage) for stage, model in zip(card.stages or (), models, strict=False)]
     return Source(path, card, whole or models[0], parts or [Part(path.name, models[0], path)], rule)
 

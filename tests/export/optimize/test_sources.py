@@ -46,6 +46,9 @@ def test_an_int8_file_is_not_rounded_twice(source, data, tmp_path):
     assert "cascade" in optimize(once, data, twice, cascade=source).chosen
     assert [stage["name"] for stage in layer_report(twice)["stages"]] == [f"{source.parent.name}/net.onnx", "net.onnx"]
 
+    assert "cascade" in optimize(once, data, twice, cascade=16, keep=0.8).chosen
+    assert [stage["input_shape"] for stage in layer_report(twice)["stages"]] == [[16, 16, 3], [24, 24, 3]]
+
 
 def test_a_run_folders_cascade_is_planned_again_and_still_averages(run, data, pictures, tmp_path):
     record = optimize(run, data, tmp_path / "fast.onnx")

@@ -105,7 +105,7 @@ def at_resolution(model: ir.Model, size: tuple[int, int]) -> ir.Model:
 
 def _block_reshapes(model: ir.Model) -> list[ir.Node]:
     """The two with which a space-to-depth stem starts, if the model has been given one."""
-    cut = only_reader(model.graph.inputs[0], "Reshape")
+    cut = next((node for node in model.graph.inputs[0].consumers() if node.op_type == "Reshape"), None)
     turn = cut and only_reader(cut.outputs[0], "Transpose")
     if not (cut and turn) or list(turn.attributes.get_ints("perm", [])) != [0, 1, 3, 2, 4]:
         return []
