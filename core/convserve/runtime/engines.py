@@ -54,8 +54,7 @@ class Networks(NamedTuple):
         """Each network on onnxruntime and on OpenVINO. `reference` is the whole model's. Raises if they disagree."""
         with ThreadPoolExecutor(len(self.graphs)) as meanwhile:
             compiling = meanwhile.map(lambda graph: OpenVinoSession(graph, streams), self.graphs)
-            whole = self.rule is None and isinstance(reference, OnnxRuntimeSession)
-            references = [reference] if whole else list(map(OnnxRuntimeSession, self.graphs))
+            references = [reference] if self.rule is None else list(map(OnnxRuntimeSession, self.graphs))
             expected = [each.infer(pixels, EVERYTHING) for each in references]
         pairs = list(zip(references, compiling, strict=True))
         for (_, session), output in zip(pairs, expected, strict=True):

@@ -26,7 +26,6 @@ from convserve.runtime.session import ModelSource, Session, raise_if_out_of_memo
 _Example = tuple[Pixels, Outputs]
 
 GROUP = 4
-_core = core
 _PRECISIONS = {"f32": "fp32", "f16": "fp16"}
 
 

@@ -1,3 +1,0 @@
-"""Its importers are moving to `subgraphs`."""
-
-from convserve.model.subgraphs import CascadeRule as CascadeRule
