@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, get_args
 
+import numpy as np
+
 from convserve.cpus import has_bf16
 from convserve.errors import DeviceError, ModelError
 from convserve.imaging.decode import Pixels
@@ -25,6 +27,7 @@ from convserve.runtime.session import ModelSource, OnnxRuntimeSession, Session, 
 # Under this cost for one image, batches on onnxruntime leave too little to gain to be worth OpenVINO's memory.
 WORTH_OPENVINO_S = 0.001
 CLEARLY_FASTER = 0.98  # a smaller gain is lost in the timing noise
+FAR_FASTER = 0.9  # a short timing shows this much, so start-up is spared a longer one
 TIMING_S = 0.05  # for each network and engine
 
 
@@ -133,15 +136,21 @@ def _on_cpu(path: Path, card: ModelCard, reference: OnnxRuntimeSession, engine: 
         if engine == "openvino":
             raise DeviceError(f"engine openvino was asked for, but {path} cannot run on it: {error}") from None
         return replace(plain, notes=(f"{path.name} runs on onnxruntime, because OpenVINO cannot run it: {error}.",))
-    if engine == "auto":
-        shares = [stage.share for stage in card.stages or ()] or [1.0]
-        times = [seconds_per_image(pair, pixels[:1]) for pair in pairs]
-        before, after = (sum(share * pair[side] for share, pair in zip(shares, times, strict=True)) for side in (0, 1))
-        if after > CLEARLY_FASTER * before:
-            return plain
+    if engine == "auto" and not _is_faster(pairs, [stage.share for stage in card.stages or ()] or [1.0], pixels[:1]):
+        return plain
 
     sessions, join = [session for _, session in pairs], networks._replace(graphs=()).joined  # graphs hold weights
     return Backend("cpu", "openvino", join(sessions), lambda cores: join([one.with_threads(cores) for one in sessions]))
+
+
+def _is_faster(pairs: Sequence[Sequence[Session]], shares: Sequence[float], pixels: Pixels) -> bool:
+    """Whether the second of each pair takes less time in all, if each pair runs for its share of the images."""
+
+    def ratio(seconds: float) -> float:
+        before, after = np.dot(shares, [seconds_per_image(pair, pixels, seconds) for pair in pairs])
+        return float(after / before)
+
+    return ratio(TIMING_S / 3) <= FAR_FASTER or ratio(TIMING_S) <= CLEARLY_FASTER
 
 
 def _suitable_device(card: ModelCard, reference: OnnxRuntimeSession) -> tuple[Device, str | None]:
