@@ -5,6 +5,10 @@ import http.client
 import json
 import socket
 import sys
+import urllib.error
+import urllib.request
+
+import pytest
 
 from kit import plain, serving
 
@@ -65,3 +69,26 @@ import convserve.__main__
     with serving(colours, command=(sys.executable, "-c", impatient)) as server, connected(server) as (client, answers):
         client.sendall(post(plain("red")))
         assert (next_answer(answers), answers.read()) == (("red", True), b"")
+
+
+def test_urllib_gets_its_refusal_although_it_is_still_sending(server):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for path, status in (("/models/other/predict", 404), ("/predict?top_k=0", 400)):
+        with pytest.raises(urllib.error.HTTPError) as refusal, opener.open(server.url + path, bytes(6_000_000)):
+            pass
+        with refusal.value as response:
+            assert (response.status, "error" in json.load(response)) == (status, True)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_more_idle_connections_than_there_are_files_shut_nobody_out(colours, tmp_path, workers):
+    limited = ("prlimit", "--nofile=64:256", sys.executable, "-m", "convserve")
+    with (
+        (tmp_path / "log").open("w") as log,
+        serving(colours, "--cores", workers, "--workers", workers, command=limited, stderr=log) as server,
+        contextlib.ExitStack() as idle,
+    ):
+        for _ in range(600):
+            idle.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+        assert (server.get("/healthz").status, server.post("/predict", plain("red")).status) == (200, 200)
+    assert "all 64 connections of a process are in use" in (tmp_path / "log").read_text()

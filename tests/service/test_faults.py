@@ -102,6 +102,59 @@ def test_a_worker_is_only_replaced_by_one_with_the_same_models(tmp_path):
         wait_for(lambda: server.metric("convserve_lanes") >= 2 and len(workers_of(server)) == 2)
 
 
+def test_a_replacement_that_dies_while_starting_is_replaced_in_turn(slow, tmp_path):
+    dies_once = f"""
+import os
+from convserve_service.server import supervisor, worker
+supervisor.RETRY_S, run = 0.1, worker.Worker.run
+def die_if_asked(*arguments):
+    if os.path.exists({str(tmp_path / "die")!r}):
+        os.remove({str(tmp_path / "die")!r})
+        os.kill(os.getpid(), 9)
+    run(*arguments)
+worker.Worker.run = die_if_asked
+import convserve.__main__
+"""
+    with serving(slow, "--cores", 2, command=(sys.executable, "-c", dies_once)) as server:
+        (only,) = workers_of(server)
+        (tmp_path / "die").touch()
+        os.kill(only, signal.SIGKILL)
+        wait_for(lambda: not (tmp_path / "die").exists())
+        assert server.post("/predict", RED).status == 200
+
+
+def test_a_frozen_worker_is_killed_and_replaced(colours):
+    impatient = """
+from convserve_service.server import supervisor
+supervisor.LEAST_FROZEN_S = 2
+import convserve.__main__
+"""
+    with serving(colours, "--workers", 2, "--run-timeout-s", 2, command=(sys.executable, "-c", impatient)) as server:
+        frozen, _ = workers_of(server)
+        os.kill(frozen, signal.SIGSTOP)
+        wait_for(lambda: not is_running(frozen) and len(set(workers_of(server)) - {frozen}) == 2)
+        assert [server.post("/predict", RED).status for _ in range(4)] == [200] * 4
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_one_ctrl_c_waits_for_a_request_and_a_second_does_not(colours, workers):
+    with (
+        serving(colours, "--cores", workers, "--workers", workers, start_new_session=True) as server,
+        server.connect() as idle,
+        socket.create_connection(("127.0.0.1", server.port)) as unfinished,
+    ):
+        idle.request("GET", "/healthz")
+        idle.getresponse().read()
+        unfinished.sendall(b"POST /predict HTTP/1.1\r\nContent-Length: 99999\r\n\r\n" + bytes(50_000))
+        wait_for(lambda: server.metric("convserve_upload_bytes") == 50_000)
+        children = workers_of(server)
+        os.killpg(server.process.pid, signal.SIGINT)  # as a terminal does
+        assert (idle.sock.recv(1), server.process.poll()) == (b"", None)
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.process.wait(30) == 130
+        assert not any(map(is_running, children))
+
+
 def test_a_server_that_has_no_worker_left_ends(tmp_path):
     with serving(colour_model(tmp_path / "m.onnx"), "--workers", 2) as server:
         (tmp_path / "m.onnx").unlink()

@@ -1,14 +1,17 @@
+import contextlib
 import json
 import shutil
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from convserve.errors import ConvserveError
 from convserve_service.models.store import ModelStore
 from convserve_service.models.watcher import ModelWatcher, WorkerEndedError
+from convserve_service.service import single_process
 from convserve_service.settings import Settings
 from convserve_service.telemetry.shared_counters import SharedCounters
 from kit import colour_model, multipart, plain, serving, wait_for
@@ -229,3 +232,38 @@ def test_a_flood_for_one_model_neither_delays_nor_shuts_out_another(slow, colour
         assert len(results) == 256
         assert server.metric("convserve_batch_size_sum", model="slow") < 128  # taking turns by count would give 256
         assert flood.result().status == 200
+
+
+@pytest.mark.parametrize("fault", [PermissionError(13, "Permission denied"), OSError(5, "I/O error"), MemoryError()])
+def test_a_file_that_could_not_be_read_is_tried_again_and_not_called_bad(tmp_path, monkeypatch, caplog, fault):
+    def fail(path, *arguments, really=Path.open, **options):
+        if path.suffix == ".onnx":
+            raise fault
+        return really(path, *arguments, **options)
+
+    put(tmp_path / "a/1/model.onnx", "one")
+    watched = Watched(tmp_path)
+    put(tmp_path / "a/2/model.onnx", "two")
+    with monkeypatch.context() as patch:  # root, who runs CI, can read any file
+        patch.setattr(Path, "open", fail)
+        assert [watched.offered() for _ in range(4)] == [{("a", "1"): "one"}] * 4
+    (message,) = caplog.messages
+    assert message.startswith("model not loaded yet, and will be tried again")
+    assert "usable" not in message
+    watched.offered()
+    assert (watched.offered()["a", "2"], watched.store.catalog.failed) == ("two", ())
+
+
+def test_a_model_that_comes_later_takes_its_memory_from_the_decode_budget(tmp_path):
+    put(tmp_path / "a.onnx", "one")
+    service, watcher, _ = single_process([tmp_path], Settings(memory_mb=1e6, decode_budget_mb=3, cores=1, poll_s=999))
+    with contextlib.closing(watcher):
+        for name in "bc":
+            put(tmp_path / f"{name}.onnx", name, ballast=1)  # 0.75 MB
+        for _ in range(2):
+            watcher.poll()
+        assert (list(service.store.versions), watcher.catalog.failed) == (["a", "b"], (("c", "1"),))
+        (tmp_path / "b.onnx").unlink()
+        for _ in range(6):
+            watcher.poll()
+        assert (list(service.store.versions), watcher.catalog.failed) == (["a", "c"], ())

@@ -53,7 +53,8 @@ class Rig:
         settings, self.clock, self._counters = Settings(**options), SetClock(), SharedCounters()
         self.budget = MemoryBudget(self._counters, settings.decode_budget_mb, "decode_budget_mb")
         self.watchdog = Watchdog(settings.run_timeout_s, self._counters, self.clock)
-        shared = Decoder(settings, self.budget), self.watchdog, self.clock
+        self.decoder = Decoder(settings, self.budget)
+        shared = self.decoder, self.watchdog, self.clock
         self.batcher = Batcher(settings, lanes, self._counters, *shared)
         self.explainer = Explainer(ModelStore(settings, self._counters), settings.queue_timeout_s, *shared)
         self.runs = []  # the model's name, the number of images, whether on all cores, and whether on the event loop

@@ -1,4 +1,5 @@
 import asyncio
+import threading
 import weakref
 
 import pytest
@@ -124,3 +125,59 @@ async def test_a_panic_costs_neither_an_answer_nor_the_lane(colours):
     broken.classifier.infer = panic
     (failed,), (answered,) = await answers([rig.batcher.submit(m, [RED], 1) for m in (broken, rig.model(colours))])
     assert (type(failed), answered[0].label) == (InternalError, "red")
+
+
+def hold_large_decodes(rig):
+    """Until the first event is set. The second is set once one is being held."""
+    release, holding, decode = threading.Event(), threading.Event(), rig.decoder.decode
+
+    def held(rule, image, may_be_large):
+        if may_be_large:
+            holding.set()
+            assert release.wait(30)
+        return decode(rule, image, may_be_large)
+
+    rig.decoder.decode = held
+    return release, holding
+
+
+@on_a_loop
+async def test_large_images_hold_up_no_small_one_and_keep_their_places(colours):
+    rig = Rig()
+    model, (release, holding) = rig.model(colours), hold_large_decodes(rig)
+    large = [plain(colour, (4000, 3000)) for colour in ("green", "blue")]
+    mixed = rig.batcher.submit(model, [large[0], RED, b"", large[1]], 1)
+    assert await asyncio.to_thread(holding.wait, 30)
+    (small,) = await rig.batcher.submit(model, [RED], 1).answer
+    assert (small[0].label, mixed.answer.done(), rig.batcher.depth) == ("red", False, 1)
+    release.set()
+    green, red, empty, blue = await mixed.answer
+    assert [green[0].label, red[0].label, empty.code, blue[0].label] == ["green", "red", "empty_image", "blue"]
+    assert [size for _, size, *_ in rig.runs] == [1, 1, 1, 1]
+
+
+@on_a_loop
+async def test_large_images_of_a_withdrawn_job_are_dropped(colours):
+    rig = Rig()
+    model, (release, holding) = rig.model(colours), hold_large_decodes(rig)
+    job = rig.batcher.submit(model, [plain("red", (4000, 3000))] * 5, 1)
+    assert await asyncio.to_thread(holding.wait, 30)
+    assert rig.batcher.depth == 4
+    rig.batcher.withdraw(model, job, gave_up=True)
+    assert rig.batcher.depth == 0
+    release.set()
+
+
+@on_a_loop
+async def test_a_batch_whose_images_decode_slower_than_expected_leaves_the_rest_to_the_next(colours):
+    rig, sent = Rig(), ["red", "green", "blue"] * 3
+    decode = rig.decoder.decode
+
+    def slow(*arguments):
+        rig.clock._now += 0.04
+        return decode(*arguments)
+
+    rig.decoder.decode = slow
+    outcomes = await rig.batcher.submit(rig.model(colours, cost_s=0.003), [*map(plain, sent)], 1).answer
+    assert [outcome[0].label for outcome in outcomes] == sent
+    assert [size for _, size, *_ in rig.runs] == [3, 3, 3]
