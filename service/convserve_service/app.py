@@ -22,7 +22,7 @@ from convserve_service.api.explain import add_explain_routes
 from convserve_service.api.middleware import Observe, RequireKey
 from convserve_service.api.responses import error_response
 from convserve_service.api.routes import add_metrics_route, add_model_routes, add_page_routes, add_probes
-from convserve_service.errors import STATUSES, InternalError, RequestError
+from convserve_service.errors import STATUSES, InternalError, OutOfMemoryError, RequestError
 from convserve_service.protocols.router import PredictionRoutes, add_prediction_routes
 from convserve_service.protocols.v2.rest_routes import add_v2_probes, add_v2_routes
 from convserve_service.service import Service, single_process
@@ -149,4 +149,4 @@ async def _answer_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         fault = error.errors()[0]
         return error_response(RequestError("bad_request", f"{fault['loc'][-1]}: {fault['msg']}"))
-    return error_response(InternalError())
+    return error_response(OutOfMemoryError() if isinstance(error, MemoryError) else InternalError())

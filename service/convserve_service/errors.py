@@ -15,6 +15,11 @@ class OverloadedError(ConvserveError):
     code = "overloaded"
 
 
+class OutOfMemoryError(OverloadedError):
+    def __init__(self, message: str = "the server is out of memory; try again shortly") -> None:
+        super().__init__(message)
+
+
 class InternalError(ConvserveError):
     code = "internal_error"
 

@@ -15,9 +15,7 @@ CLASSES = 5000
 IMAGES = [plain((4 * number, 100, 255 - 4 * number), (1, 1)) for number in range(64)]
 
 
-@pytest.fixture(scope="module")
-def wide(tmp_path_factory):
-    """A model of many classes."""
+def wide_model(path, classes):
     nodes = [
         helper.make_node("Cast", ["image"], ["floats"], to=TensorProto.FLOAT),
         helper.make_node("Flatten", ["floats"], ["colour"]),
@@ -28,13 +26,17 @@ def wide(tmp_path_factory):
         nodes,
         "wide",
         [helper.make_tensor_value_info("image", TensorProto.UINT8, ["N", 1, 1, 3])],
-        [helper.make_tensor_value_info("probabilities", TensorProto.FLOAT, ["N", CLASSES])],
-        [numpy_helper.from_array(np.random.default_rng(0).normal(0, 0.01, (3, CLASSES)).astype("f"), "weights")],
+        [helper.make_tensor_value_info("probabilities", TensorProto.FLOAT, ["N", classes])],
+        [numpy_helper.from_array(np.random.default_rng(0).normal(0, 0.01, (3, classes)).astype("f"), "weights")],
     )
-    card = ModelCard(labels=[f"class {index}" for index in range(CLASSES)], resize=ResizeRule(height=1, width=1))
-    path = tmp_path_factory.mktemp("models") / "wide.onnx"
+    card = ModelCard(labels=[f"class {index}" for index in range(classes)], resize=ResizeRule(height=1, width=1))
     save_model(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10), card, path)
     return path
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return wide_model(tmp_path_factory.mktemp("models") / "wide.onnx", CLASSES)
 
 
 @pytest.fixture(scope="module")

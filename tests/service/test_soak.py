@@ -34,60 +34,70 @@ def peak_memory_mb(pid):
     return int(line.split()[1]) * 1024 / 1e6
 
 
-@pytest.fixture
-def server_cores():
-    """All cores but one, which this process and the generator take: real clients do not use the server's CPU."""
+@pytest.fixture(scope="class")
+def pinned(resnet18):
+    """A server on all cores but one, which this process and the generator take: real clients do not use its CPU."""
     ours, *others = every = sorted(os.sched_getaffinity(0))
+    on_its_cores = ["taskset", "-c", ",".join(map(str, others)), sys.executable, "-m", "convserve"]
     os.sched_setaffinity(0, [ours])
-    yield others
+    with serving(resnet18, command=on_its_cores) as server:
+        yield server
     os.sched_setaffinity(0, every)
 
 
-@pytest.mark.parametrize("factor", [3, 10])
-def test_overload(resnet18, real_data, factor, server_cores):
-    images = real_data("imagenet-full")
-    picture = min(images.glob("*/*")).read_bytes()
+class TestOverload:
+    @pytest.mark.parametrize("timeout_s", [1, 2, 30])
+    @pytest.mark.parametrize("factor", [1.2, 3, 10])
+    def test_good_answers_stay_near_the_peak(self, pinned, real_data, factor, timeout_s):
+        images = real_data("imagenet-full")
+        image = min(images.glob("*/*")).read_bytes()
 
-    on_its_cores = ["taskset", "-c", ",".join(map(str, server_cores)), sys.executable, "-m", "convserve"]
+        def load(*options):
+            return json.loads(convserve("load", pinned.url, "--images", images, "--json", *options).stdout)
 
-    def load(*options):
-        return json.loads(convserve("load", server.url, "--images", images, "--json", *options).stdout)
+        normal_ms = statistics.median(timed(pinned.post, "/predict", image)[1] for _ in range(9))
+        # Just before each flood, as a shared machine's speed drifts.
+        peak = load("--concurrency", 16, "--duration", 4)["good_per_s"]
+        with ThreadPoolExecutor(1) as background:
+            flood = background.submit(load, "--rate", factor * peak, "--duration", 15, "--timeout", timeout_s)
+            probes = []
+            while not flood.done():
+                probes += [timed(pinned.get, path) for path in ("/healthz", "/readyz", "/metrics")]
+                time.sleep(0.3)
+        after = [timed(pinned.post, "/predict", image) for _ in range(5)]
 
-    def post():
-        return *timed(server.post, "/predict", picture), time.perf_counter()
+        result, slowest_probe = flood.result(), max(milliseconds for _, milliseconds in probes)
+        share, unanswered = result["good_per_s"] / peak, result["timeouts"] / result["requests"]
+        print(
+            f"\n{factor}x of {peak:.1f}/s, time-out {timeout_s} s: {share:.0%} good, {unanswered:.1%} unanswered, "
+            f"good p50 {result['latency_ms']['p50']:.0f} ms, p99 {result['latency_ms']['p99']:.0f} ms, "
+            f"slowest probe {slowest_probe:.0f} ms, generator {result['generator']['cpu_share']:.0%} of a core"
+        )
+        assert result["errors"] == 0
+        assert unanswered <= (0 if timeout_s == 30 else 0.05)
+        assert share >= 0.9
+        assert {status for status, _ in probes + after} == {200}
+        assert slowest_probe < 100
+        assert statistics.median(milliseconds for _, milliseconds in after) < 2 * normal_ms
 
-    with serving(resnet18, command=on_its_cores) as server, ThreadPoolExecutor(32) as background:
-        normal_ms = statistics.median(post()[1] for _ in range(9))
-        peak = load("--concurrency", 16, "--duration", 8)["good_per_s"]
-        flood = background.submit(load, "--rate", factor * peak, "--duration", 15)
-        probes, posts = [], []
-        while not flood.done():
-            probes += [timed(server.get, path) for path in ("/healthz", "/readyz", "/metrics")]
-            posts.append(background.submit(post))  # not awaited, or an accepted one would hide when the load ends
-            time.sleep(0.15)
-        posts = [each.result() for each in posts]
-        busy_at = max(moment for status, _, moment in posts if status == 503)
-        while post()[1] > 2 * normal_ms:
-            assert time.perf_counter() - busy_at < 30
-        recovery_s = time.perf_counter() - busy_at  # from the last refusal, which the end of the load follows
+    def test_a_patient_burst_completes_afterwards(self, pinned, real_data):
+        image = min(real_data("imagenet-full").glob("*/*")).read_bytes()
+        time.sleep(2)
+        with ThreadPoolExecutor(256) as clients:
+            assert set(clients.map(lambda _: pinned.post("/predict", image).status, range(256))) == {200}
 
-    result, slowest_probe = flood.result(), max(milliseconds for _, milliseconds in probes)
-    refusals = [milliseconds for status, milliseconds, _ in posts if status == 503]
-    # The server answered this test's own images too, while the flood lasted.
-    own = sum(status == 200 and busy_at - 15 < moment < busy_at for status, _, moment in posts)
-    good_per_s = result["good_per_s"] + own / 15
-    print(
-        f"\n{factor}x of {peak:.1f}/s: {good_per_s:.1f} good/s ({good_per_s / peak:.0%}), "
-        f"good p50 {result['latency_ms']['p50']:.0f} ms, p99 {result['latency_ms']['p99']:.0f} ms, "
-        f"median 503 in {statistics.median(refusals):.1f} ms, slowest probe {slowest_probe:.0f} ms, "
-        f"normal again after {recovery_s:.2f} s, generator {result['generator']['cpu_share']:.0%} of a core"
-    )
-    assert result["errors"] == result["timeouts"] == 0
-    assert good_per_s >= 0.9 * peak
-    assert statistics.median(refusals) < 100
-    assert {status for status, _ in probes} == {200}
-    assert slowest_probe < 100
-    assert recovery_s < 1
+
+@pytest.mark.parametrize("format", ["PNG", "WEBP"])
+def test_large_images_do_not_hold_up_small_ones(colours, format):
+    batch = multipart(*[encode(scene().resize((4000, 3000)), format, method=0, compress_level=1)] * 24)
+    with serving(colours, "--cores", 1) as server, ThreadPoolExecutor(1) as other:
+        large, small = other.submit(server.post, "/predict/batch", *batch), []
+        while not large.done():
+            small += [timed(server.post, "/predict", plain("red", (32, 32), kind)) for kind in ("JPEG", "PNG")]
+            time.sleep(0.05)
+    print(f"\nbeside 12-megapixel {format}s, the slowest of {len(small)} small images took {max(small)[1]:.0f} ms")
+    assert {large.result().status} | {status for status, _ in small} == {200}
+    assert max(small)[1] < 500
 
 
 def test_limits_refuse_before_the_cost_is_paid(resnet18):

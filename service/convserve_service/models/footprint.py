@@ -8,7 +8,7 @@ from convserve.cgroups import read_text
 CODE_MB = 60  # of the libraries, which all processes share
 SESSION_COPIES = 1.3
 _LOADING_COPIES = 3.2
-_OPENVINO_COPIES, _OPENVINO_MB = 4.5, 130  # to load it on both engines, and compare them
+_OPENVINO_COPIES, _OPENVINO_MB = 4.8, 130  # to load it on both engines, and compare them
 
 
 def resident_mb() -> float:

@@ -13,7 +13,7 @@ from convserve.runtime.answer import Answer
 from convserve.runtime.batch import BatchResult, process_batch
 from convserve.runtime.classifier import Classifier
 from convserve.runtime.outputs import Outputs, Want
-from convserve_service.errors import InternalError, OverloadedError
+from convserve_service.errors import InternalError, OutOfMemoryError, OverloadedError
 from convserve_service.scheduling.clock import Clock
 from convserve_service.scheduling.memory_budget import Lease, MemoryBudget
 from convserve_service.scheduling.memory_plan import SMALL_DECODE_MB
@@ -112,7 +112,7 @@ class Lanes:
 def as_answer(error: BaseException) -> ConvserveError:
     """What the client is told. A fault that is ours is logged."""
     if isinstance(error, MemoryError):
-        return OverloadedError("the server is out of memory; try again shortly")
+        return OutOfMemoryError()
     if not isinstance(error, ConvserveError):
         logger.error("work on an image failed unexpectedly", exc_info=error)
         return InternalError()

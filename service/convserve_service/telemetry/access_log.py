@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Self
 
 from convserve.errors import ConvserveError
-from convserve_service.errors import CLIENT_GONE, InternalError, status_of
+from convserve_service.errors import CLIENT_GONE, InternalError, OutOfMemoryError, status_of
 from convserve_service.telemetry.metrics import OTHER, Metrics
 
 if TYPE_CHECKING:
@@ -55,6 +55,8 @@ class Observation:
         log, seconds, crash = self._log, perf_counter() - self._started, None
         if isinstance(error, ConvserveError):
             self.status = status_of(error.with_traceback(None))  # the traceback would keep the upload alive
+        elif isinstance(error, MemoryError):
+            self.status = 503
         elif isinstance(error, Exception):
             self.status, crash = 500, error
         route, status = self.route, self.status
@@ -74,3 +76,5 @@ class Observation:
             logger.log(level, "request", extra={"fields": fields}, exc_info=crash)
         if crash:
             raise InternalError from None
+        if error and isinstance(error, MemoryError):
+            raise OutOfMemoryError from None
