@@ -124,6 +124,6 @@ def _write(
 def _key(samples: Sequence[Sample], rule: ResizeRule) -> str:
     """Changes when the rule or any file does."""
     key = hashlib.sha256(f"{INDEX_VERSION} {rule.model_dump_json()}".encode())
-    for path, _, pixels in samples:
+    for path, _, pixels, *_ in samples:
         key.update(ascii((str(path), stamp_of(path))).encode() if pixels is None else pixels.tobytes())
     return key.hexdigest()[:20]

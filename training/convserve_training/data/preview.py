@@ -32,7 +32,7 @@ class Preview:
 def _typical_size(samples: list[Sample]) -> Size:
     """The median width and height of the first few that can be read."""
     sizes: list[Size] = []
-    for path, _, pixels in samples:
+    for path, _, pixels, *_ in samples:
         try:
             sizes.append(read_image(path.read_bytes()).size if pixels is None else (pixels.shape[1], pixels.shape[0]))
         except (ImageError, OSError):
