@@ -7,6 +7,7 @@ from convserve.cgroups import read_text
 
 CODE_MB = 60  # of the libraries, which all processes share
 SESSION_COPIES = 1.3
+_STREAM_COPIES = 1.5
 _LOADING_COPIES = 3.2
 _OPENVINO_COPIES, _OPENVINO_MB = 4.8, 130  # to load it on both engines, and compare them
 
@@ -15,6 +16,13 @@ def resident_mb() -> float:
     """What this process holds that is not backed by a file. Only Linux tells."""
     pages = read_text(Path("/proc/self/statm")).split()
     return (int(pages[1]) - int(pages[2])) * mmap.PAGESIZE / 1e6 if pages else 0
+
+
+def serving_mb(file_size: int, engine: str, cores: int) -> float:
+    """What a process with this many cores adds to a loaded file: OpenVINO's copies for each core, or a second session
+    for lone runs.
+    """
+    return (_STREAM_COPIES * cores if engine == "openvino" else SESSION_COPIES * (cores > 1)) * file_size / 1e6
 
 
 def loading_mb(file_size: int, with_openvino: bool) -> float:

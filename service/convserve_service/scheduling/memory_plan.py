@@ -1,9 +1,10 @@
 """How a memory limit is shared out: first the processes, models and lanes, and what is left among the budgets."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from convserve_service.models.footprint import CODE_MB, SESSION_COPIES
+from convserve_service.models.footprint import CODE_MB, serving_mb
 from convserve_service.models.store import Entry
 from convserve_service.settings import Settings, SettingsError, flag
 
@@ -15,6 +16,7 @@ CONNECTION_MB = 0.032
 BODY_COPIES = 2  # while its images wait
 PARSING_COPIES = 3  # more, of the one body that a process is parsing
 LEAST_SPARE_MB = 48
+_FELT = ("max_body_mb", "max_megapixels")  # the limits that a lone client can meet
 
 
 class MemoryPlan(NamedTuple):
@@ -31,16 +33,17 @@ def plan_memory(settings: Settings, entries: Sequence[Entry], cores: int, count:
     if limit_mb is None:
         return MemoryPlan(settings.model_copy(update={"cores": cores, "workers": count(cores)}))
 
-    files_mb = [entry.file.size / 1e6 for entry in entries]
-    image_mb = max(entry.input_pixels for entry in entries) * ACTIVATION_BYTES / 1e6
+    images_mb = [entry.input_pixels * ACTIVATION_BYTES / 1e6 for entry in entries]
+    image_mb = sum(images_mb)  # each model keeps the memory of its largest batch
 
     def spare_with(cores: int) -> float:
         workers = count(cores)
-        second_sessions_mb = SESSION_COPIES * sum(files_mb) if cores > workers else 0
-        process_mb = max(entry.resident_mb for entry in entries) + LATER_MB + second_sessions_mb
-        return limit_mb - CODE_MB - BUFFERS_MB - workers * process_mb - cores * (image_mb + SMALL_DECODE_MB)
+        process_mb = max(entry.resident_mb for entry in entries) + LATER_MB
+        process_mb += sum(serving_mb(entry.file.size, entry.engine, math.ceil(cores / workers)) for entry in entries)
+        return limit_mb - CODE_MB - BUFFERS_MB - workers * process_mb - cores * (max(images_mb) + SMALL_DECODE_MB)
 
-    offered, wanted_mb = cores, max(LEAST_SPARE_MB, limit_mb / 5, 1.5 * max(files_mb))  # a session takes more to open
+    opening_mb = 1.5 * max(entry.file.size for entry in entries) / 1e6  # a session takes more to open than to keep
+    offered, wanted_mb = cores, max(LEAST_SPARE_MB, limit_mb / 5, opening_mb)
     while not settings.cores and cores > 1 and spare_with(cores) < wanted_mb:
         cores -= 1
     spare_mb, workers = spare_with(cores), count(cores)
@@ -56,7 +59,7 @@ def plan_memory(settings: Settings, entries: Sequence[Entry], cores: int, count:
         return stated if name in settings.model_fields_set else min(stated, max(1, int(value)))
 
     on_cpu = all(entry.device == "cpu" for entry in entries)
-    batch = derive("max_batch", 1 + spare_mb * 0.15 / (cores * image_mb)) if on_cpu else settings.max_batch
+    batch = derive("max_batch", 1 + spare_mb / 4 / (cores * image_mb)) if on_cpu else settings.max_batch
     connections = derive("max_connections", max(256, min(spare_mb / 10, 256) / workers / CONNECTION_MB))
     body_mb = derive("max_body_mb", spare_mb / 3 / (2 * BODY_COPIES + workers * PARSING_COPIES))
     parsing_mb = workers * PARSING_COPIES * body_mb
@@ -80,6 +83,3 @@ def plan_memory(settings: Settings, entries: Sequence[Entry], cores: int, count:
     if decode_mb > left_mb:
         notes.append(f"The limits that were given can take {decode_mb - left_mb:.0f} MB more memory than there is.")
     return MemoryPlan(settings.model_copy(update={"cores": cores, "workers": workers, **derived}), tuple(notes))
-
-
-_FELT = ("max_body_mb", "max_megapixels")  # the limits that a lone client can meet

@@ -9,7 +9,7 @@ from kit import colour_model, convserve, plain, serving
 
 def entry(file_mb, resident_mb, side):
     file = SimpleNamespace(size=file_mb * 1e6)
-    return SimpleNamespace(file=file, resident_mb=resident_mb, input_pixels=side**2, device="cpu")
+    return SimpleNamespace(file=file, resident_mb=resident_mb, input_pixels=side**2, device="cpu", engine="onnxruntime")
 
 
 RESNET18, LIGHT = entry(47, 115, 224), entry(0.3, 60, 32)
