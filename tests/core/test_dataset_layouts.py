@@ -124,6 +124,16 @@ def test_a_kaggle_competition_as_it_unpacks(read):
     assert read("test_images/1.jpg", {"test.csv": "id,target\n1,b"})["test"] == {"test_images/1.jpg": "b"}
 
 
+def test_a_competition_whose_test_images_were_not_downloaded(read):
+    tables = {"train.csv": "image,label\n1.jpg,a", "test.csv": "image\n9.jpg"}
+    assert read("train/1.jpg", tables) == {"train": {"train/1.jpg": "a"}}
+
+
+def test_class_folders_may_lie_deeper_beside_a_split_with_a_table(read):
+    found = read("train/training/a/1.jpg,train/training/b/1.jpg,val/2.jpg", {"val.csv": "2.jpg,a"})
+    assert found["train"] == {"train/training/a/1.jpg": "a", "train/training/b/1.jpg": "b"}
+
+
 def test_the_tables_of_a_roboflow_export_are_judged_together(read):
     images, heading = "v1/train/1.jpg,v1/train/2.jpg,v1/valid/1.jpg", "filename, cat, dog\n"
     tables = {
@@ -160,6 +170,12 @@ def test_class_folders_stay_the_labels_beside_a_table(read, name):
     assert read("x/1.jpg,y/2.jpg", {name: "path,by\nx/1.jpg,Jo\ny/2.jpg,Jo"}) == {
         "all": {"x/1.jpg": "x", "y/2.jpg": "y"}
     }
+
+
+def test_a_table_without_labels_is_not_taken_for_a_folder_of_unlabelled_images(read):
+    with pytest.raises(DataError, match="nothing beside the path") as raised:
+        read("1.jpg", {"a.csv": "1.jpg"}, "a.csv")
+    assert not isinstance(raised.value, UnlabelledError)
 
 
 def test_two_tables_that_could_both_hold_the_labels(read):

@@ -57,4 +57,7 @@ def _read(data: Path, classes: Collection[str], class_depth: int | None, multi_l
         return _read(unpacked(data), classes, class_depth, multi_label)
     if data.is_dir():
         return read_layout(data, classes, class_depth, multi_label)
-    return table_samples([read_rows(data, multi_label)], classes, multi_label)
+    try:
+        return table_samples([read_rows(data, multi_label)], classes, multi_label)
+    except UnlabelledError as error:  # on that one, callers go on to use a folder's images without labels
+        raise DataError(str(error)) from None

@@ -40,7 +40,7 @@ def read_layout(folder: Path, classes: Collection[str], class_depth: int | None,
         if (split := split_called(child.name)) and split not in splits:
             if _has_classes(child, classes):
                 known = [*classes, *label_names(next(iter(splits.values())))]
-                sorted_splits[split] = read_folders(child, known)[UNSPLIT]
+                sorted_splits[split] = [sample for part in read_folders(child, known).values() for sample in part]
             elif not any(child in sample.path.parents for samples in splits.values() for sample in samples):
                 note(f"Ignored {child}: its images have no labels")
     if multi_label or any(samples[0].tags is not None for samples in splits.values()):

@@ -51,7 +51,7 @@ def split_of_table(file: Path) -> str | None:
 
 
 def read_rows(file: Path, multi_label: bool | None) -> Table:
-    """Raises UnlabelledError if the file names no images, or has no column that is plainly the labels."""
+    """Raises UnlabelledError if the file names no image that is there, or has no column that is plainly the labels."""
     search = ImageSearch(file)
     rows = _rows(file, search)
     paths = _image_column(file, rows, search)
@@ -174,7 +174,7 @@ def _image_column(file: Path, rows: list[CsvRow], search: ImageSearch) -> int:
     packed = sorted(path.name for path in root.iterdir() if path.name.lower().endswith((*archives.SUFFIXES, ".7z")))
     remedy = f"unpack {packed[0]} there" if packed else "put the images there, in a folder of any name"
     if example := next((cells[0] for cells in named if cells), None):
-        raise DataError(f"{file} names {example}, which is not there, nor anywhere under {root}; {remedy}")
+        raise UnlabelledError(f"{file} names {example}, which is not there, nor anywhere under {root}; {remedy}")
     raise UnlabelledError(
         f"{file} has no column of image files, nor of the ids of images under {root}; "
         f"give each row a path such as cats/1.jpg and a label, or {remedy}"
