@@ -9,6 +9,7 @@ CODE_MB = 60  # of the libraries, which all processes share
 SESSION_COPIES = 1.3
 _STREAM_COPIES = 1.5
 _LOADING_COPIES = 3.2
+_VIEW_COPIES, _VIEW_MB = 5.5, 60
 _OPENVINO_COPIES, _OPENVINO_MB = 4.8, 130  # to load it on both engines, and compare them
 
 
@@ -23,6 +24,11 @@ def serving_mb(file_size: int, engine: str, cores: int) -> float:
     for lone runs.
     """
     return (_STREAM_COPIES * cores if engine == "openvino" else SESSION_COPIES * (cores > 1)) * file_size / 1e6
+
+
+def viewing_mb(file_size: int) -> float:
+    """The most that a process grows by while it opens a file to look inside it."""
+    return _VIEW_MB + _VIEW_COPIES * file_size / 1e6
 
 
 def loading_mb(file_size: int, with_openvino: bool) -> float:

@@ -4,11 +4,11 @@ All bookkeeping happens on the event loop, without locks; only `Lanes.process` r
 """
 
 import asyncio
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import compress
 from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
 
 from convserve.errors import ConvserveError, ImageError
 from convserve.imaging import jpeg
@@ -21,6 +21,7 @@ from convserve_service.errors import OverloadedError
 from convserve_service.models.served_model import ServedModel
 from convserve_service.scheduling.clock import Clock
 from convserve_service.scheduling.lane import LARGE_S, Decoder, Input, Lanes, Large, Outcome, Postponed
+from convserve_service.scheduling.naps import Naps
 from convserve_service.scheduling.queue import Job, Queue
 from convserve_service.scheduling.watchdog import Watchdog
 from convserve_service.settings import Settings
@@ -46,7 +47,7 @@ class _Pool:
     def __init__(self, lanes: int, large: bool) -> None:
         self.large, self.busy = large, 0
         self.threads = ThreadPoolExecutor(lanes, "lane")
-        self.queues: WeakKeyDictionary[ServedModel, Queue] = WeakKeyDictionary()  # each goes with its model
+        self.queues = weakref.WeakKeyDictionary[ServedModel, Queue]()  # each goes with its model
         self.waiting: dict[ServedModel, Queue] = {}  # those that have, or have just had, images
         self.lane_time_s = 0.0  # of the queue that went last
 
@@ -79,6 +80,8 @@ class Batcher:
         self._lanes = Lanes(decoder, clock, is_alone=lambda: self._busy == 1 and not self._usual.waiting)
         self._counters, self._depth_slot = counters, counters.new_gauge()
         self._dispatch_due, self._arrivals = False, 0
+        self._last_queue: Queue | None = None  # to accept a request
+        self._naps = Naps(clock, lanes_are_busy=lambda: self._usual.busy == lanes)
         self._next_expiry = 0.0
         self._tidy_up: asyncio.TimerHandle | None = None
 
@@ -94,7 +97,11 @@ class Batcher:
     def check_room(self, model: ServedModel) -> None:
         """Raises OverloadedError if an image that came now would wait too long."""
         if queue := self._usual.waiting.get(model):
-            queue.check_room()
+            try:
+                queue.check_room()
+            except OverloadedError:
+                self._nap_soon(queue)
+                raise
 
     def submit(self, model: ServedModel, images: Sequence[Input], top_k: int, want: Want = Want.ANSWER) -> Job:
         """Queue images. Raises OverloadedError if they would wait too long."""
@@ -106,8 +113,14 @@ class Batcher:
                 jpeg.is_tiny(image) if isinstance(image, bytes) else image.shape == model.classifier.card.resize.shape
             )
         job = Job(images, top_k, tiny, self._clock.now(), self._tracing and self._tracing.current(), want)
-        (self._usual.waiting.get(model) or self._wake(self._usual, model)).add(job, [*range(len(images) - 1, -1, -1)])
+        queue = self._usual.waiting.get(model) or self._wake(self._usual, model)
+        try:
+            queue.add(job, [*range(len(images) - 1, -1, -1)])
+        except OverloadedError:
+            self._nap_soon(queue)
+            raise
         self._arrivals += 1
+        self._last_queue = queue
         if not self._dispatch_due:
             self._dispatch_soon()
         return job
@@ -135,6 +148,10 @@ class Batcher:
 
     def _count_depth(self, change: int) -> None:
         self._counters.own[self._depth_slot] += change
+
+    def _nap_soon(self, refusing: Queue) -> None:
+        if refusing is self._last_queue:  # or another model's clients would pay for it
+            self._naps.take_soon()
 
     def _dispatch_soon(self) -> None:
         """Not at once: the requests that arrived with this one can then join its batch."""
@@ -188,6 +205,7 @@ class Batcher:
 
         def done(_: object) -> None:
             pool.busy -= 1
+            self._naps.lane_ended.clear()
             self._finish(pool, model, batch, started, *work.result())
             self._dispatch()
             if not self._busy:
@@ -198,7 +216,9 @@ class Batcher:
         pool.busy += 1
         pool.any_waiting()  # the lane will ask whether it is alone
         started = self._clock.now()
-        work = asyncio.get_running_loop().run_in_executor(pool.threads, self._process, pool, model, batch)
+        running = pool.threads.submit(self._process, pool, model, batch)
+        work = asyncio.wrap_future(running)
+        running.add_done_callback(lambda _: self._naps.lane_ended.set())
         self._watchdog.watch(work, give_up)
         work.add_done_callback(done)
 

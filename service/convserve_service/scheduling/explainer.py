@@ -8,11 +8,13 @@ from convserve.errors import ConvserveError, ImageError
 from convserve.imaging.decode import Pixels
 from convserve.runtime.batch import BatchResult
 from convserve.runtime.memory import release_freed_memory
-from convserve_service.errors import OverloadedError, RequestError
+from convserve_service.errors import OutOfMemoryError, OverloadedError, RequestError
+from convserve_service.models.footprint import CODE_MB, resident_mb, viewing_mb
 from convserve_service.models.served_model import ServedModel
 from convserve_service.models.store import ModelStore
 from convserve_service.scheduling.clock import Clock
 from convserve_service.scheduling.lane import Decoder, as_answer
+from convserve_service.scheduling.memory_budget import Lease
 from convserve_service.scheduling.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -42,6 +44,9 @@ class Explainer:
 
     async def run(self, work: Callable[[], T], left: asyncio.Future[Any] | None = None) -> T:
         """What `work` gives, in its turn. It is not started if `left` is done by then."""
+        return await self._in_turn(lambda: self._within_memory(work), left)
+
+    async def _in_turn(self, work: Callable[[], T], left: asyncio.Future[Any] | None) -> T:
         try:
             await asyncio.wait_for(self._turn.acquire(), self._wait_s)
         except TimeoutError:
@@ -73,16 +78,36 @@ class Explainer:
                 pixels = self._decoder.decode(model.classifier.card.resize, image, may_be_large=True)
             finally:
                 moments.extend((started, self._clock.now()))
-            return view(pixels)
+            return self._within_memory(lambda: view(pixels))
 
         try:
-            return await self.run(work, left)
+            return await self._in_turn(work, left)
         except ImageError as error:
             model.metrics.count_rejection(error)
             raise
         finally:
             if len(moments) == 3:
                 self._record(model, *moments)
+
+    def _within_memory(self, work: Callable[[], T]) -> T:
+        """Under a memory limit, a view has the decode budget's memory. One that needs more must find it unused."""
+        settings, budget = self._decoder.settings, self._decoder.budget
+        if not settings.memory_mb:
+            return work()
+        needs_mb = [viewing_mb(entry.file.size) for entry in self._store.catalog.entries] or [0]
+        free_mb = settings.memory_mb - CODE_MB - (settings.workers or 1) * resident_mb()
+        if max(needs_mb) > max(budget.limit / 1e6, free_mb):
+            raise OutOfMemoryError(
+                f"looking inside a model takes up to {max(needs_mb):.0f} MB of memory, and {max(0, free_mb):.0f} are "
+                "free; raise the container's limit or --memory-mb"
+            )
+        with Lease(budget, self._wait_s) as lease:
+            lease.grow_to(int(max(needs_mb) * 1e6))
+            try:
+                return work()
+            finally:
+                if (settings.workers or 1) * sum(needs_mb) > budget.limit / 1e6 / 2:  # too much to keep for the next
+                    self._forget()
 
     def _record(self, model: ServedModel, arrived: float, started: float, decoded: float) -> None:
         model.metrics.queue.observe(started - arrived)

@@ -40,17 +40,17 @@ class Decoder:
     """Decodes within the limit on pixels and the memory budget."""
 
     def __init__(self, settings: Settings, budget: MemoryBudget) -> None:
-        self._max_megapixels, self._memory_is_limited = settings.max_megapixels, settings.memory_mb is not None
-        self._budget, self._wait_s = budget, settings.queue_timeout_s
+        self._max_megapixels, self._wait_s = settings.max_megapixels, settings.queue_timeout_s
+        self.settings, self.budget = settings, budget
 
     def decode(self, rule: ResizeRule, image: Input, may_be_large: bool) -> Pixels:
         """Unless it `may_be_large`, this raises Large for an image that would take long, or must wait for memory."""
 
         def reserve(size: int, seconds: float) -> None:
-            if self._memory_is_limited and size > max(self._budget.limit, SMALL_DECODE_MB * 1e6):
+            if self.settings.memory_mb and size > max(self.budget.limit, SMALL_DECODE_MB * 1e6):
                 raise ImageTooLargeError(
                     f"an image of this size and format takes {size / 1e6:.0f} MB to decode; the limit is "
-                    f"{self._budget.limit / 1e6:.0f} (--decode-budget-mb). Send it smaller, or as a baseline JPEG"
+                    f"{self.budget.limit / 1e6:.0f} (--decode-budget-mb). Send it smaller, or as a baseline JPEG"
                 )
             if seconds > LARGE_S and not may_be_large:
                 raise Large
@@ -63,7 +63,7 @@ class Decoder:
 
         if not isinstance(image, bytes) and image.shape == rule.shape:
             return image
-        with Lease(self._budget, self._wait_s if may_be_large else 0) as lease:
+        with Lease(self.budget, self._wait_s if may_be_large else 0) as lease:
             return to_pixels(image, rule, self._max_megapixels, reserve)
 
     def decode_tiny(self, rule: ResizeRule, image: Input) -> Pixels:

@@ -11,6 +11,7 @@ from convserve_service.settings import Settings, SettingsError, flag
 LATER_MB = 40  # what a process adds once it serves: the web framework, gRPC, and the decoders of other formats
 BUFFERS_MB = 16  # what connections may buffer while the upload budget is spent
 SMALL_DECODE_MB = 16  # a lane never waits for this much
+PHOTO_DECODE_MB = 96  # is enough for 12 megapixels in the usual formats, which matters more than a larger batch
 ACTIVATION_BYTES = 400  # for each input pixel of a batch. EfficientNet-B0 takes 320, ResNet-18 and ViT-S less
 CONNECTION_MB = 0.032
 BODY_COPIES = 2  # while its images wait
@@ -58,14 +59,16 @@ def plan_memory(settings: Settings, entries: Sequence[Entry], cores: int, count:
         stated: float = getattr(settings, name)
         return stated if name in settings.model_fields_set else min(stated, max(1, int(value)))
 
-    on_cpu = all(entry.device == "cpu" for entry in entries)
-    batch = derive("max_batch", 1 + spare_mb / 4 / (cores * image_mb)) if on_cpu else settings.max_batch
     connections = derive("max_connections", max(256, min(spare_mb / 10, 256) / workers / CONNECTION_MB))
     body_mb = derive("max_body_mb", spare_mb / 3 / (2 * BODY_COPIES + workers * PARSING_COPIES))
     parsing_mb = workers * PARSING_COPIES * body_mb
     upload_mb = max(body_mb, derive("upload_budget_mb", (spare_mb / 3 - parsing_mb) / BODY_COPIES))
     left_mb = spare_mb - BODY_COPIES * upload_mb - parsing_mb - workers * connections * CONNECTION_MB
-    left_mb -= cores * (batch - 1) * image_mb * on_cpu
+    batch: float = settings.max_batch
+    if all(entry.device == "cpu" for entry in entries):
+        batches_mb = min(spare_mb / 4, left_mb - max(PHOTO_DECODE_MB, spare_mb / 4))
+        batch = derive("max_batch", 1 + batches_mb / (cores * image_mb))
+        left_mb -= cores * (batch - 1) * image_mb
     stated = "decode_budget_mb" in settings.model_fields_set
     decode_mb = settings.decode_budget_mb if stated else int(max(left_mb, spare_mb / 4))
     derived = {

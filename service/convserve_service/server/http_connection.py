@@ -130,14 +130,14 @@ class HttpConnection(Connection):
                 end = data.find(_BLANK_LINE, start) + 4
                 end = end if end > 3 else size
             self._head_bytes += end - start
-            self._feed(data[start:end])
+            self._feed(memoryview(data)[start:end] if size > SMALL_BUFFER else data[start:end])
             if self._head_bytes > MAX_HEADER_BYTES:
                 self._refuse(RequestError(*_TOO_LARGE))
             start = end
         if size > SMALL_BUFFER or self._unparsed or self._in_body or self._head_bytes or self.buffers.held:
             self.regulate()
 
-    def _feed(self, piece: bytes) -> None:
+    def _feed(self, piece: bytes | memoryview) -> None:
         try:
             self._parser.feed_data(piece)
         except httptools.HttpParserUpgrade:

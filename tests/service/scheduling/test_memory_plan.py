@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import onnx
 import pytest
 
 from convserve_service.scheduling.memory_plan import plan_memory
@@ -57,9 +58,21 @@ def test_models_that_do_not_fit_stop_start_up(tmp_path):
     assert "m.onnx does not fit" in line
 
 
+def test_a_view_that_would_not_fit_is_refused(tmp_path):
+    model = colour_model(tmp_path / "m.onnx")
+    padded = onnx.load(model)
+    padded.doc_string = "." * 40_000_000  # the file's size is what counts
+    onnx.save(padded, model)
+    with serving(model, "--memory-mb", 360, "--cores", 1) as server:
+        refusal = server.post("/models/m/explain", plain("red"))
+        assert (refusal.status, server.post("/predict", plain("red")).status) == (503, 200)
+        assert "looking inside a model takes up to 280 MB" in refusal.json["error"]
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 def test_a_server_follows_its_plan(colours, workers):
     with serving(colours, "--memory-mb", 512, "--cores", 2, "--workers", workers) as server:
         assert server.post("/predict", plain("red", (4000, 3000), "JPEG")).status == 200
         assert server.post("/predict", plain("red", (12_000, 9_000), "JPEG")).json["code"] == "image_too_large"
+        assert server.post("/models/colours/explain", plain("red")).status == 200
         assert server.post("/predict", bytes(30_000_000)).json["code"] == "body_too_large"
