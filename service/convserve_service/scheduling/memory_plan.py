@@ -13,7 +13,8 @@ BUFFERS_MB = 16  # what connections may buffer while the upload budget is spent
 SMALL_DECODE_MB = 16  # a lane never waits for this much
 PHOTO_DECODE_MB = 96  # is enough for 12 megapixels in the usual formats, which matters more than a larger batch
 ACTIVATION_BYTES = 400  # for each input pixel of a batch. EfficientNet-B0 takes 320, ResNet-18 and ViT-S less
-CONNECTION_MB = 0.032
+USEFUL_BATCH = 8  # on a CPU, unless the images are tiny
+CONNECTION_MB, TLS_CONNECTION_MB = 0.032, 0.1
 BODY_COPIES = 2  # while its images wait
 PARSING_COPIES = 3  # more, of the one body that a process is parsing
 LEAST_SPARE_MB = 48
@@ -59,15 +60,17 @@ def plan_memory(settings: Settings, entries: Sequence[Entry], cores: int, count:
         stated: float = getattr(settings, name)
         return stated if name in settings.model_fields_set else min(stated, max(1, int(value)))
 
-    connections = derive("max_connections", max(256, min(spare_mb / 10, 256) / workers / CONNECTION_MB))
+    connection_mb = TLS_CONNECTION_MB if settings.tls_cert else CONNECTION_MB
+    connections = derive("max_connections", max(256, min(spare_mb / 10, 256) / workers / connection_mb))
     body_mb = derive("max_body_mb", spare_mb / 3 / (2 * BODY_COPIES + workers * PARSING_COPIES))
     parsing_mb = workers * PARSING_COPIES * body_mb
     upload_mb = max(body_mb, derive("upload_budget_mb", (spare_mb / 3 - parsing_mb) / BODY_COPIES))
-    left_mb = spare_mb - BODY_COPIES * upload_mb - parsing_mb - workers * connections * CONNECTION_MB
+    left_mb = spare_mb - BODY_COPIES * upload_mb - parsing_mb - workers * connections * connection_mb
     batch: float = settings.max_batch
     if all(entry.device == "cpu" for entry in entries):
-        batches_mb = min(spare_mb / 4, left_mb - max(PHOTO_DECODE_MB, spare_mb / 4))
-        batch = derive("max_batch", 1 + batches_mb / (cores * image_mb))
+        useful_mb = cores * max((USEFUL_BATCH - 1) * image_mb, SMALL_DECODE_MB)
+        batches_mb = min(useful_mb, spare_mb / 4, left_mb - max(PHOTO_DECODE_MB, spare_mb / 4))
+        batch = derive("max_batch", 1 + round(batches_mb / (cores * image_mb), 2))
         left_mb -= cores * (batch - 1) * image_mb
     stated = "decode_budget_mb" in settings.model_fields_set
     decode_mb = settings.decode_budget_mb if stated else int(max(left_mb, spare_mb / 4))
