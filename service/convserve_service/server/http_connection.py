@@ -33,7 +33,7 @@ _TOO_LARGE = "headers_too_large", f"the headers are over the limit of {MAX_HEADE
 class HttpConnection(Connection):
     def __init__(self, clients: Clients, app: ASGIApp, state: ServerState) -> None:
         super().__init__(clients)
-        self._app, self.state = app, state
+        self._app, self.state, self.loop = app, state, asyncio.get_running_loop()
         self._parser: Any = httptools.HttpRequestParser(self)
         self._url = b""
         self._headers: list[tuple[bytes, bytes]] = []
@@ -101,7 +101,7 @@ class HttpConnection(Connection):
         self.resume_writing()
 
     def pause_writing(self) -> None:
-        self._writable = asyncio.get_running_loop().create_future()
+        self._writable = self.loop.create_future()
 
     def resume_writing(self) -> None:
         writable, self._writable = self._writable, None
@@ -247,7 +247,7 @@ class HttpConnection(Connection):
 
     def _parse_pipelined_soon(self) -> None:
         if self._unparsed:
-            asyncio.get_running_loop().call_soon(self._parse_pipelined)
+            self.loop.call_soon(self._parse_pipelined)
 
     def _parse_pipelined(self) -> None:
         self.data_received(b"")
@@ -286,19 +286,17 @@ class HttpConnection(Connection):
 class Exchange:
     """One request and its answer, as ASGI's `receive` and `send`."""
 
-    # Most requests leave these as they are.
-    untaken = 0  # bytes of the body that have come, and that the application has not had
-    unanswered = True
-    _more_body, _has_news, _ended, _chunked, _bodiless = True, False, False, False, False
-    _changed: asyncio.Event | None = None
-
     def __init__(
         self, connection: HttpConnection, app: ASGIApp, scope: Scope, keep_alive: bool, expects_continue: bool
     ) -> None:
         self._connection, self._scope = connection, scope
         self._keep_alive, self._expects_continue = keep_alive, expects_continue
         self._pieces: list[bytes] = []
-        self._task = asyncio.get_running_loop().create_task(self._run(app))
+        self.untaken = 0  # bytes of the body that have come, and that the application has not had
+        self.unanswered = self._more_body = True
+        self._has_news = self._ended = self._chunked = self._bodiless = False
+        self._changed: asyncio.Event | None = None
+        self._task = connection.loop.create_task(self._run(app))
 
     def add(self, piece: bytes) -> None:
         self._pieces.append(piece)
@@ -371,7 +369,7 @@ class Exchange:
         head = _head(_STATUS_LINES[status], headers)
         if self._scope["method"] == "HEAD" or status in (204, 304):
             self._bodiless = True
-        elif b"\r\ncontent-length: " not in head and self._scope["http_version"] == "1.1":
+        elif head.find(b"\r\ncontent-length: ") < 0 and self._scope["http_version"] == "1.1":
             self._chunked = True
             return _head(_STATUS_LINES[status], [*headers, (b"transfer-encoding", b"chunked")])
         return head
