@@ -4,9 +4,11 @@ One sweep looks at every client four times a second. So a request sets no timer,
 which pauses the sweeps too, is never held against a client.
 """
 
+import asyncio
 import enum
 import logging
 import math
+import time
 from abc import ABC, abstractmethod
 
 from convserve.errors import ConvserveError
@@ -18,6 +20,7 @@ SWEEP_S = 0.25
 STALL_S = 1.0
 KEEP_ALIVE_S = 75  # longer than proxies keep an idle connection, so they never reuse one that we are closing
 WARN_EVERY_S = 60
+LONGEST_PIECE_S = 0.1
 
 logger = logging.getLogger("convserve")
 
@@ -75,6 +78,7 @@ class Clients:
             Wait.CLOSE: (body_s, ""),
         }
         self._refusals, self._sweeps_to_warning = budget.refusals, 0.0
+        self._next_piece_at = 0.0
 
     def add(self, client: Client) -> None:
         if self.taken + client.places > self._places:
@@ -86,6 +90,16 @@ class Clients:
         if client in self._all:
             del self._all[client]
             self.taken -= client.places
+
+    async def pace(self, piece_s: float) -> None:
+        """Wait for the turn to make another piece of a long answer, the last of which took `piece_s`.
+
+        Pieces are made on the event loop. However many answers there are, half of its time is left to the rest.
+        """
+        now = time.perf_counter()
+        start = max(now, self._next_piece_at)
+        self._next_piece_at = start + 2 * min(piece_s, LONGEST_PIECE_S)
+        await asyncio.sleep(start - now)
 
     def sweep(self) -> None:
         """End those that are out of time. While memory is short, also those that hold some and have stalled."""

@@ -6,10 +6,6 @@ HTTP/2 frames on unchanged, counts each call's message as it goes by, and can en
 """
 
 import asyncio
-import contextlib
-import struct
-import zlib
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from convserve.errors import ConvserveError
@@ -17,18 +13,10 @@ from convserve_service.api.uploads import check_length
 from convserve_service.errors import OverloadedError, status_of
 from convserve_service.protocols.v2.grpc_server import INFER_ROUTE, MAX_FRAME_BYTES, GrpcServer, code_of
 from convserve_service.scheduling.memory_budget import Lease
+from convserve_service.server import http2
 from convserve_service.server.clients import Client, Clients, Wait
 from convserve_service.server.connection import SMALL_BUFFER, Connection
 from convserve_service.service import Service
-
-# RFC 9113.
-_PREFACE_BYTES = 24
-_FRAME_HEAD = struct.Struct(">BHBBI")  # the length in two parts, the type, the flags and the stream
-_DATA, _HEADERS, _RST_STREAM, _CONTINUATION = 0, 1, 3, 9
-_END_STREAM, _END_HEADERS, _PADDED = 1, 4, 8
-_NO_ERROR, _CANCEL = 0, 8
-_PREFIX_BYTES = 5  # of a gRPC message: whether it is compressed, and its length
-_GZIP_OR_ZLIB, _INFLATE_STEP = 47, 1 << 20
 
 
 class GrpcRelay:
@@ -49,83 +37,12 @@ class GrpcRelay:
                 await asyncio.sleep(0.02)
 
 
-class _Frames:
-    """One direction of a connection, cut into whole frames, between which others can be put."""
-
-    def __init__(self, preface_bytes: int = 0) -> None:
-        self.buffer, self.preface_bytes = bytearray(), preface_bytes
-        self._whole, self._in_headers = 0, False
-        self.inserted = b""
-
-    def read(self, data: bytes) -> Iterator[tuple[int, int, int, bytearray]]:
-        """The type, flags, stream and payload of each frame that `data` completes."""
-        buffer = self.buffer
-        buffer += data
-        if len(buffer) >= self.preface_bytes > 0:
-            self._whole, self.preface_bytes = self.preface_bytes, 0
-        while not self.preface_bytes and len(buffer) >= (start := self._whole + _FRAME_HEAD.size):
-            high, low, kind, flags, stream = _FRAME_HEAD.unpack_from(buffer, self._whole)
-            if len(buffer) < (end := start + (high << 16 | low)):
-                return
-            self._whole = end
-            self._in_headers = kind in (_HEADERS, _CONTINUATION) and not flags & _END_HEADERS
-            if kind == _DATA and flags & _PADDED and end > start:
-                start, end = start + 1, end - buffer[start]
-            yield kind, flags, stream & 0x7FFFFFFF, buffer[start:end]
-
-    def insert(self, kind: int, flags: int, stream: int, payload: bytes) -> None:
-        self.inserted += _FRAME_HEAD.pack(0, len(payload), kind, flags, stream) + payload
-
-    def take(self) -> bytes:
-        """What can be passed on now."""
-        whole = bytes(self.buffer[: self._whole])
-        del self.buffer[: self._whole]
-        self._whole = 0
-        if not self._in_headers:
-            whole, self.inserted = whole + self.inserted, b""
-        return whole
-
-
-class _Messages:
-    """One direction of a call: where its messages begin and end."""
-
-    prefix = b""
-    length = left = 0  # of the message under way
-    count = 0  # of whole ones
-    _inflater: Any = None
-
-    def read(self, payload: bytearray, on_inflated: Callable[[int], None] | None = None) -> None:
-        """A compressed message is inflated only to be measured, in steps that `on_inflated` is told of."""
-        at = 0
-        while at < len(payload):
-            if not self.left:
-                part = payload[at : at + _PREFIX_BYTES - len(self.prefix)]
-                self.prefix, at = self.prefix + part, at + len(part)
-                if len(self.prefix) < _PREFIX_BYTES:
-                    return
-                self.length = self.left = int.from_bytes(self.prefix[1:], "big")
-                self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if self.prefix[0] else None
-                self.prefix = b""
-            step = min(self.left, len(payload) - at)
-            if on_inflated and self._inflater:
-                self._measure(payload[at : at + step], on_inflated)
-            self.left, at = self.left - step, at + step
-            if not self.left:
-                self.length, self.count, self._inflater = 0, self.count + 1, None
-
-    def _measure(self, data: bytearray, on_inflated: Callable[[int], None]) -> None:
-        with contextlib.suppress(zlib.error):  # grpcio will refuse it
-            while not self._inflater.eof and (size := len(self._inflater.decompress(data, _INFLATE_STEP))):
-                on_inflated(size)
-                data = self._inflater.unconsumed_tail
-
-
 class _Call(Client):
     """Once a message is whole, its handler counts it."""
 
     def __init__(self, connection: "GrpcConnection", stream: int) -> None:
         self._connection, self.stream = connection, stream
-        self._asked, self._answered = _Messages(), _Messages()
+        self._asked, self._answered = http2.Messages(), http2.Messages()
         self.lease = Lease(connection.clients.budget)
         self.has_headers = False  # from the server
         self._inflating, self._inflated = 0, 0  # which message, and its bytes so far
@@ -185,7 +102,7 @@ class GrpcConnection(Connection):
     def __init__(self, relay: GrpcRelay) -> None:
         super().__init__(relay.clients)
         self._relay = relay
-        self._inward, self._outward = _Frames(_PREFACE_BYTES), _Frames()
+        self._inward, self._outward = http2.Frames(http2.PREFACE_BYTES), http2.Frames()
         self._calls: dict[int, _Call] = {}
         self._last_stream = 0
         self._backend: asyncio.Transport | None = None
@@ -237,11 +154,11 @@ class GrpcConnection(Connection):
     def data_received(self, data: bytes) -> None:
         self.moved += len(data)
         for kind, _, stream, payload in self._inward.read(data):
-            if kind == _HEADERS and stream > self._last_stream:
+            if kind == http2.HEADERS and stream > self._last_stream:
                 self._begin(stream)
-            elif (call := self._calls.get(stream)) and kind == _RST_STREAM:
+            elif (call := self._calls.get(stream)) and kind == http2.RST_STREAM:
                 self._forget(call)
-            elif call and kind == _DATA:
+            elif call and kind == http2.DATA:
                 try:
                     call.from_client(payload, self._relay.service)
                 except ConvserveError as error:
@@ -261,11 +178,11 @@ class GrpcConnection(Connection):
         for kind, flags, stream, payload in self._outward.read(data):
             if not (call := self._calls.get(stream)):
                 continue
-            if kind == _RST_STREAM or (kind == _HEADERS and flags & _END_STREAM):
+            if kind == http2.RST_STREAM or (kind == http2.HEADERS and flags & http2.END_STREAM):
                 self._forget(call)
-            elif kind == _HEADERS:
+            elif kind == http2.HEADERS:
                 call.has_headers = True
-            elif kind == _DATA:
+            elif kind == http2.DATA:
                 call.from_server(payload)
         self._pass_on()
 
@@ -285,9 +202,11 @@ class GrpcConnection(Connection):
         self._relay.service.metrics.routes[INFER_ROUTE].observe(status_of(error), 0)
         fields = {} if call.has_headers else {":status": "200", "content-type": "application/grpc"}
         fields |= {"grpc-status": str(code_of(error).value[0]), "grpc-message": str(error)}
-        self._outward.insert(_HEADERS, _END_HEADERS | _END_STREAM, call.stream, _literal_headers(fields))
-        self._outward.insert(_RST_STREAM, 0, call.stream, _NO_ERROR.to_bytes(4, "big"))
-        self._inward.insert(_RST_STREAM, 0, call.stream, _CANCEL.to_bytes(4, "big"))
+        self._outward.insert(
+            http2.HEADERS, http2.END_HEADERS | http2.END_STREAM, call.stream, http2.literal_headers(fields)
+        )
+        self._outward.insert(http2.RST_STREAM, 0, call.stream, http2.NO_ERROR.to_bytes(4, "big"))
+        self._inward.insert(http2.RST_STREAM, 0, call.stream, http2.CANCEL.to_bytes(4, "big"))
         asyncio.get_running_loop().call_soon(self._pass_on)
 
     def _begin(self, stream: int) -> None:
@@ -343,13 +262,3 @@ class _Backend(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._front.backend_is_behind(False)
-
-
-def _literal_headers(fields: dict[str, str]) -> bytes:
-    """HPACK's literals without indexing (RFC 7541, 6.2.2), which leave both ends' tables as they are."""
-
-    def literal(text: str) -> bytes:
-        data = text.encode()[:126]  # a longer one would need more than a byte for its length
-        return bytes([len(data)]) + data
-
-    return b"".join(b"\0" + literal(name) + literal(value) for name, value in fields.items())

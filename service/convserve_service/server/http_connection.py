@@ -6,12 +6,11 @@ closes. Here a connection has one request at a time, and all that it holds is kn
 
 import asyncio
 import contextlib
-from http import HTTPStatus
 from typing import Any
 from urllib.parse import unquote
 
 import httptools
-from starlette.types import ASGIApp, Message, Scope
+from starlette.types import ASGIApp
 from uvicorn.server import ServerState
 
 from convserve.errors import ConvserveError
@@ -19,21 +18,21 @@ from convserve_service.api.responses import error_response
 from convserve_service.errors import OverloadedError, RequestError
 from convserve_service.server.clients import Clients, Wait
 from convserve_service.server.connection import SMALL_BUFFER, Connection
+from convserve_service.server.exchange import STATUS_LINES, WRITE_STEP, Exchange, message_head
 from convserve_service.telemetry.access_log import request_id
 
 MAX_HEADER_BYTES, MAX_HEADERS = 65_536, 256
 READ_AHEAD = 262_144  # of a body, beyond what the application has taken
-WRITE_STEP = 65_536
 _BLANK_LINE = b"\r\n\r\n"
 _ASGI = {"version": "3.0", "spec_version": "2.3"}
-_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}".encode() for status in HTTPStatus}
 _TOO_LARGE = "headers_too_large", f"the headers are over the limit of {MAX_HEADER_BYTES} bytes or {MAX_HEADERS} lines"
 
 
 class HttpConnection(Connection):
     def __init__(self, clients: Clients, app: ASGIApp, state: ServerState) -> None:
         super().__init__(clients)
-        self._app, self.state, self.loop = app, state, asyncio.get_running_loop()
+        self._app, self.state = app, state
+        self.loop: asyncio.AbstractEventLoop = asyncio.get_running_loop()
         self._parser: Any = httptools.HttpRequestParser(self)
         self._url = b""
         self._headers: list[tuple[bytes, bytes]] = []
@@ -154,7 +153,7 @@ class HttpConnection(Connection):
         kept = [header for header in self._headers if header[0] != b"upgrade"]
         if len(kept) == len(self._headers):  # CONNECT
             return self._refuse(RequestError("method_not_allowed", "this server is not a proxy"))
-        head = _head(b"%s %s HTTP/1.1" % (self._parser.get_method(), self._url), kept)
+        head = message_head(b"%s %s HTTP/1.1" % (self._parser.get_method(), self._url), kept)
         self._parser = httptools.HttpRequestParser(self)
         self._feed(head)
 
@@ -234,7 +233,6 @@ class HttpConnection(Connection):
             self.write(data[start : start + WRITE_STEP])
         self._unwritten = 0
         self.regulate()
-        await asyncio.sleep(0)  # a long answer to a quick reader must not hold up the loop
 
     def answered(self, keep_alive: bool) -> None:
         self._exchange = None
@@ -259,7 +257,7 @@ class HttpConnection(Connection):
             response = error_response(error)
             more = [(b"x-request-id", request_id(dict(self._headers))), (b"connection", b"close")]
             headers = self.state.default_headers + response.raw_headers + more
-            self.write(_head(_STATUS_LINES[response.status_code], headers) + response.body)
+            self.write(message_head(STATUS_LINES[response.status_code], headers) + response.body)
         self._close(linger=True)
 
     def _close(self, linger: bool) -> None:
@@ -281,99 +279,3 @@ class HttpConnection(Connection):
         if self._exchange:
             self._exchange.end()
         self._exchange, self._unparsed, self._headers, self._head_bytes, self._unwritten = None, b"", [], 0, 0
-
-
-class Exchange:
-    """One request and its answer, as ASGI's `receive` and `send`."""
-
-    def __init__(
-        self, connection: HttpConnection, app: ASGIApp, scope: Scope, keep_alive: bool, expects_continue: bool
-    ) -> None:
-        self._connection, self._scope = connection, scope
-        self._keep_alive, self._expects_continue = keep_alive, expects_continue
-        self._pieces: list[bytes] = []
-        self.untaken = 0  # bytes of the body that have come, and that the application has not had
-        self.unanswered = self._more_body = True
-        self._has_news = self._ended = self._chunked = self._bodiless = False
-        self._changed: asyncio.Event | None = None
-        self._task = connection.loop.create_task(self._run(app))
-
-    def add(self, piece: bytes) -> None:
-        self._pieces.append(piece)
-        self.untaken += len(piece)
-        self._has_news = True
-        if self._changed:
-            self._changed.set()
-
-    def complete(self) -> None:
-        self._more_body, self._has_news, self._expects_continue = False, True, False
-        if self._changed:
-            self._changed.set()
-
-    def end(self) -> None:
-        self._ended = True
-        self._pieces.clear()
-        if self._changed:
-            self._changed.set()
-
-    async def _run(self, app: ASGIApp) -> None:
-        try:
-            await app(self._scope, self._receive, self._send)
-        finally:
-            if not self._ended:
-                self._connection.abort()
-
-    async def _receive(self) -> Message:
-        if self._expects_continue and not self._ended:
-            self._expects_continue = False
-            self._connection.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        while not (self._has_news or self._ended):
-            self._changed = self._changed or asyncio.Event()
-            self._changed.clear()
-            await self._changed.wait()
-        if self._ended:
-            return {"type": "http.disconnect"}
-        body, self._pieces, self.untaken, self._has_news = b"".join(self._pieces), [], 0, False
-        if self._connection.buffers.held:
-            self._connection.regulate()
-        return {"type": "http.request", "body": body, "more_body": self._more_body}
-
-    async def _send(self, message: Message) -> None:
-        if "status" in message:
-            self._start = message  # it goes out with the body, which saves a system call here and one in the client
-            return
-        if self._ended:
-            return
-        data, more = message.get("body", b""), message.get("more_body", False)
-        head = self._answer_head() if self.unanswered else b""
-        if self._bodiless:
-            data = b""
-        elif self._chunked:
-            data = (b"%x\r\n%s\r\n" % (len(data), data) if data else b"") + (b"" if more else b"0\r\n\r\n")
-        if more or len(data) > WRITE_STEP or not head:
-            await self._connection.write_in_steps(head + data)
-        else:
-            self._connection.write(head + data)
-        if not (more or self._ended):
-            self.end()
-            self._connection.answered(self._keep_alive and not self._connection.retiring)
-
-    def _answer_head(self) -> bytes:
-        connection, status = self._connection, self._start["status"]
-        self.unanswered = False
-        headers = connection.state.default_headers + self._start["headers"]
-        # A client that is refused before "100 Continue" may send its body or not, so what comes next is unknown.
-        if not self._keep_alive or self._expects_continue or connection.retiring:
-            self._keep_alive = False
-            headers.append((b"connection", b"close"))
-        head = _head(_STATUS_LINES[status], headers)
-        if self._scope["method"] == "HEAD" or status in (204, 304):
-            self._bodiless = True
-        elif head.find(b"\r\ncontent-length: ") < 0 and self._scope["http_version"] == "1.1":
-            self._chunked = True
-            return _head(_STATUS_LINES[status], [*headers, (b"transfer-encoding", b"chunked")])
-        return head
-
-
-def _head(first_line: bytes, headers: list[tuple[bytes, bytes]]) -> bytes:
-    return b"\r\n".join([first_line, *map(b": ".join, headers), b"\r\n"])

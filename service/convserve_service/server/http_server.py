@@ -1,4 +1,4 @@
-"""uvicorn's server, with our own connections. This and `http_connection.py` alone know its internals."""
+"""uvicorn's server, with our own connections. Only this folder knows its internals."""
 
 import asyncio
 import contextlib

@@ -9,6 +9,7 @@ import socket
 import pytest
 from uvicorn.server import ServerState
 
+from convserve_service.errors import RequestError
 from convserve_service.scheduling.memory_budget import Lease, MemoryBudget
 from convserve_service.server.clients import SWEEP_S, Clients
 from convserve_service.server.http_connection import HttpConnection
@@ -128,6 +129,24 @@ async def test_an_unread_answer_is_counted_starts_no_further_request_and_is_not_
     assert site.connections[0].is_open
     await until(lambda: site.sweep_for(2) or not site.budget.used)
     assert not site.connections[0].is_open
+
+
+@in_a_site
+async def test_no_more_of_a_long_answer_is_made_once_its_client_has_left(site):
+    ended = asyncio.Event()
+
+    async def endless(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": []})
+        with pytest.raises(RequestError, match="the client left"):  # noqa: PT012
+            while True:
+                await send({"type": "http.response.body", "body": b"piece", "more_body": True})
+        ended.set()
+
+    site.app = endless
+    reader, writer = await site.connect(GET)
+    assert (await reader.readuntil(b"piece\r\n")).endswith(b"transfer-encoding: chunked\r\n\r\n5\r\npiece\r\n")
+    writer.close()
+    await ended.wait()
 
 
 @in_a_site
