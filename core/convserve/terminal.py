@@ -5,11 +5,14 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from rich import box
 from rich.console import Console
 from rich.progress import track
+from rich.table import Column, Table
 
 T = TypeVar("T")
 
+FORMULA_STARTS = ("=", "+", "-", "@")
 _ESCAPES = {code: repr(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F, 0xA0), *range(0xD800, 0xE000))}
 
 
@@ -21,7 +24,8 @@ def console(stderr: bool = False) -> Console:
 
 def printable(text: object) -> str:
     """A label or a file name with its control characters and undecodable bytes spelled out."""
-    return str(text).translate(_ESCAPES)
+    spelled = str(text)
+    return spelled if spelled.isprintable() else spelled.translate(_ESCAPES)
 
 
 def note(*lines: str) -> None:
@@ -29,16 +33,27 @@ def note(*lines: str) -> None:
         print(printable(line), file=sys.stderr, flush=True)
 
 
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], title: str | None = None) -> None:
+    """The first column names each row, and the others hold figures."""
+    name, *figures = headings
+    table = Table(name, *(Column(heading, justify="right") for heading in figures), title=title, box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    console().print(table)
+
+
 def write_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """CSV on stdout. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(header)
     for row in rows:
-        writer.writerow(_inert(printable(cell)) if isinstance(cell, str) else cell for cell in row)
+        writer.writerow(inert(cell) if isinstance(cell, str) else cell for cell in row)
 
 
-def _inert(text: str) -> str:
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+def inert(text: str) -> str:
+    """A cell of CSV that is one line, and that no spreadsheet runs."""
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(FORMULA_STARTS) else text
 
 
 def progress(items: Iterable[T], total: int, description: str) -> Iterator[T]:

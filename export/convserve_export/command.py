@@ -5,9 +5,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from convserve.cli.outputs import check_output
 from convserve.terminal import printable
-from convserve_export.size import parse_size
 
 
 def command(
@@ -49,26 +47,27 @@ def command(
     several batch sizes, and is not written if they differ.
     """
     # numpy and onnx take a while to import; --help should not.
-    from convserve.model.labels import read_labels
-    from convserve_export.resolve import export_source
-    from convserve_export.spec import ExportSpec, parse_channel_values
+    from convserve_export.api import export
     from convserve_export.verify import CHECKED_BATCH_SIZES
 
-    inputs = (Path(source), Path(source.rpartition(":")[0]), labels, weights)
-    check_output("--out", out, "model", inputs=[path for path in inputs if path and path.is_file()])
-    given = ExportSpec(
-        labels=read_labels(labels) if labels else None,
-        size=None if size is None else parse_size(size),
-        channels=1 if grey else None,
+    exported = export(
+        source,
+        out,
+        labels=labels,
+        mean=mean,
+        std=std,
+        size=size,
         resize=resize,
         crop_fraction=crop_fraction,
         filter=resize_filter,
-        mean=None if mean is None else parse_channel_values("--mean", mean),
-        std=None if std is None else parse_channel_values("--std", std),
         bgr=bgr,
-        multi_label=multi_label or None,
+        grey=grey,
+        weights=weights,
+        weights_key=weights_key,
+        layout=layout,
+        output=output,
+        multi_label=multi_label,
     )
-    exported = export_source(source, out, given, weights, weights_key, layout, output)
     classes = exported.card.labels
     lines = [
         f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB). It matches its source at batch sizes "

@@ -15,6 +15,8 @@ from convserve_export.spec import ExportSpec
 from convserve_export.verify import Exported
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from convserve_export.from_torch.source import TorchSource
 
 _WEIGHT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
@@ -24,7 +26,7 @@ _CODE = re.compile(r"(.+\.py|[\w.]{2,}):([^/\\].*)")
 
 
 def export_source(
-    source: str,
+    source: "str | nn.Module",
     out: Path,
     given: ExportSpec,
     weights: Path | None,
@@ -32,13 +34,20 @@ def export_source(
     layout: Layout | None,
     output: str | None,
 ) -> Exported:
-    if Path(source, RUN_MODEL).is_file() and not any(Path(source, name).exists() for name in _TORCH_FILES):
-        source = str(Path(source, RUN_MODEL))  # a run that was copied without its checkpoint
-    if _is_onnx(source):
-        _refuse("an ONNX file", weights=weights, weights_key=weights_key)
-        return import_onnx(Path(source), out, given, layout, output)
+    if isinstance(source, str):
+        if Path(source, RUN_MODEL).is_file() and not any(Path(source, name).exists() for name in _TORCH_FILES):
+            source = str(Path(source, RUN_MODEL))  # a run that was copied without its checkpoint
+        if _is_onnx(source):
+            _refuse("an ONNX file", weights=weights, weights_key=weights_key)
+            return import_onnx(Path(source), out, given, layout, output)
     _refuse("a PyTorch model", layout=layout, output=output)
-    loaded = _load(source, given, weights, weights_key)
+    if isinstance(source, str):
+        loaded = _load(source, given, weights, weights_key)
+    else:
+        from convserve_export.from_torch.custom import load_live
+
+        _refuse("a live module, which has its weights", weights=weights, weights_key=weights_key)
+        loaded = load_live(source, given)
 
     from convserve_export.from_torch.exporter import export
 

@@ -35,6 +35,7 @@ class Reference:
 
 @dataclass(frozen=True)
 class Exported:
+    path: Path
     card: ModelCard
     difference: float  # the largest, from the source, in any log probability
     notes: list[str]  # for the user: the preprocessing, where it came from, and what was added to the graph
@@ -50,7 +51,7 @@ def write_checked(
             _add_embedding(model)
             save_model(model, card, draft)
             exported = Classifier(draft, "cpu", engine="onnxruntime")  # other engines may round to 16 bits
-            return Exported(card, _compare(exported, reference), notes, exported.embedding_size)
+            return Exported(out, card, _compare(exported, reference), notes, exported.embedding_size)
         except ModelError as error:
             cause = str(error).replace(str(draft), draft.name).replace(draft.name, "the ONNX model")
             raise ModelError(f"{out} was not written: {cause}") from None

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from convserve.cli.outputs import check_output
+from convserve.outputs import check_output
 from convserve_loadtests.protocols import Protocol
 from convserve_loadtests.shapes import DEFAULT_DURATION_S, Shape
 

@@ -7,8 +7,8 @@ import sys
 import onnx
 import pytest
 
-from convserve.cli.outputs import check_output
 from convserve.errors import ConvserveError
+from convserve.outputs import check_output
 from kit import colour_folders, colour_model, convserve
 
 

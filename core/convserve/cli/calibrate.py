@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from convserve.cli.options import DataArgument, DeviceOption, EngineOption, ModelArgument, TargetOption
-from convserve.cli.outputs import check_output
 from convserve.datasets import read_dataset
 from convserve.errors import DataError
 from convserve.evaluation.calibration import calibrate
 from convserve.evaluation.held_out import may_be_training_data
 from convserve.model.card import DEFAULT_PRECISION
+from convserve.outputs import check_output
 from convserve.runtime.classifier import Classifier
 from convserve.terminal import note
 

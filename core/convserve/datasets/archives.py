@@ -137,7 +137,8 @@ def _members(archive: Path) -> Generator[_Member, None, None]:
 
 def _tar_members(archive: Path) -> Iterator[_Member]:
     with tarfile.open(archive) as members:
-        for member in members:
+        while member := members.next():
+            members.members.clear()  # type: ignore[attr-defined]  # tarfile would remember every member
             if member.islnk():
                 yield _Member(member.name, 0, member.linkname)
             elif member.issym():

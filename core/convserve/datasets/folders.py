@@ -19,6 +19,7 @@ from convserve.datasets.samples import (
     some,
     split_called,
 )
+from convserve.datasets.scratch import scratch_database
 from convserve.errors import DataError
 from convserve.terminal import note
 
@@ -31,9 +32,13 @@ def image_files(folder: Path, skipped: list[Path] | None = None, strict: bool = 
 
     Links are followed. Hidden and other files go into `skipped`. If `strict`, a locked folder is an error.
     """
-    yield from _walk(
-        unpacked(folder) if is_archive(folder) else folder, frozenset(), [] if skipped is None else skipped, strict
-    )
+    folder = unpacked(folder) if is_archive(folder) else folder
+    yield from map(folder.joinpath, image_names(folder, skipped, strict))
+
+
+def image_names(folder: Path, skipped: list[Path] | None = None, strict: bool = True) -> Iterator[str]:
+    """As `image_files`, but relative to the folder, and as text. Memory does not grow with their number."""
+    return _walk(folder, "", frozenset(), skipped, strict)
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -154,9 +159,7 @@ def _unwrapped(folder: Path, known: set[str]) -> Path:
             and not folder.resolve().is_relative_to(inner.resolve())  # a link back up the tree
             and subfolders(inner)
             and not any(
-                Path(entry.name).suffix.lower() in IMAGE_SUFFIXES - {""}
-                for entry in _visible(inner, [])
-                if entry.is_file()
+                is_file and _suffix(name) in IMAGE_SUFFIXES - {""} for name, _, is_file in _visible(inner, None)
             )
         ):
             return _unwrapped(inner, known)
@@ -167,36 +170,42 @@ def _is_storage(name: str) -> bool:
     return bool(_STORAGE.fullmatch(name) or split_called(name))
 
 
-def _walk(folder: Path, above: frozenset[Path], skipped: list[Path], strict: bool) -> Iterator[Path]:
+def _walk(folder: Path, prefix: str, above: frozenset[Path], skipped: list[Path] | None, strict: bool) -> Iterator[str]:
     if (real := folder.resolve()) in above:  # a link back up the tree
         return
     if not strict and not os.access(folder, os.R_OK | os.X_OK):
         return
-    for entry in _visible(folder, skipped):
-        path = folder / entry.name
-        if entry.is_dir():
-            yield from _walk(path, above | {real}, skipped, strict)
+    for name, is_dir, is_file in _visible(folder, skipped):
+        if is_dir:
+            yield from _walk(folder / name, prefix + name + os.sep, above | {real}, skipped, strict)
         # Reading a FIFO would never end. A broken link is kept, to be reported as an image that cannot be read.
-        elif path.suffix.lower() in IMAGE_SUFFIXES and (entry.is_file() or not path.exists()):
-            yield path
-        else:
-            skipped.append(path)
+        elif _suffix(name) in IMAGE_SUFFIXES and (is_file or not (folder / name).exists()):
+            yield prefix + name
+        elif skipped is not None:
+            skipped.append(folder / name)
+
+
+def _suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower().rstrip(".")  # noqa: PTH122  # pathlib is too slow for a million
 
 
 def _subfolders(folder: Path, skipped: list[Path]) -> list[Path]:
     if not folder.is_dir():
         raise DataError(f"{folder} is not a folder")
-    entries = _visible(folder, skipped)
-    skipped += [folder / entry.name for entry in entries if not entry.is_dir()]
-    return [folder / entry.name for entry in entries if entry.is_dir()]
+    entries = list(_visible(folder, skipped))
+    skipped += [folder / name for name, is_dir, _ in entries if not is_dir]
+    return [folder / name for name, is_dir, _ in entries if is_dir]
 
 
-def _visible(folder: Path, skipped: list[Path]) -> list[os.DirEntry[str]]:
-    shown = []
-    with os.scandir(folder) as entries:
-        for entry in sorted(entries, key=lambda entry: entry.name):
-            if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
-                skipped.append(folder / entry.name)
-            else:
-                shown.append(entry)
-    return shown
+def _visible(folder: Path, skipped: list[Path] | None) -> Iterator[tuple[str, bool, bool]]:
+    """Each entry's name, whether it is a folder and whether it is a file, in name order. They are sorted on disk."""
+    with scratch_database() as database:
+        database.execute("CREATE TABLE entries (name BLOB, is_dir, is_file)")
+        with os.scandir(folder) as entries:
+            rows = ((os.fsencode(entry.name), entry.is_dir(), entry.is_file()) for entry in entries)
+            database.executemany("INSERT INTO entries VALUES (?, ?, ?)", rows)
+        for stored, is_dir, is_file in database.execute("SELECT * FROM entries ORDER BY name"):
+            if not (name := os.fsdecode(stored)).startswith(".") and name not in _SYSTEM_FOLDERS:
+                yield name, is_dir, is_file
+            elif skipped is not None:
+                skipped.append(folder / name)

@@ -30,7 +30,7 @@ def truth_matrix(samples: Sequence[Sample], card: ModelCard) -> NDArray[np.bool_
 
 def missing_classes(samples: Sequence[Sample], card: ModelCard) -> dict[str, int]:
     """The labels that the model lacks, each with its number of images, the commonest first."""
-    indices = _indices(label_names(samples), card)
+    indices = label_indices(label_names(samples), card)
     return dict(Counter(label for each in samples for label in each.labels if label not in indices).most_common())
 
 
@@ -48,13 +48,13 @@ def known_samples(samples: Sequence[Sample], card: ModelCard) -> list[Sample]:
 
 def _all_indices(samples: Sequence[Sample], card: ModelCard) -> dict[str, int]:
     names = label_names(samples)
-    indices = _indices(names, card)
+    indices = label_indices(names, card)
     if missing := [name for name in names if name not in indices]:
         raise _no_such_class(missing, card)
     return indices
 
 
-def _indices(names: list[str], card: ModelCard) -> dict[str, int]:
+def label_indices(names: list[str], card: ModelCard) -> dict[str, int]:
     """The output index of each name that has one. Class ids come before labels, and exact spellings before loose."""
     found: dict[str, list[int]] = {}
     for spell in (composed, loosely):

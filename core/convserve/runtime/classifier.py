@@ -9,14 +9,14 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Protocol, Self, TypeVar, overload
 
 import numpy as np
 from PIL import Image
 
 from convserve.cpus import cpu_budget
 from convserve.decisions.rule import decide
-from convserve.errors import ImageError, ModelError, NotAModelFileError, UnavailableViewError
+from convserve.errors import DataError, ImageError, ModelError, NotAModelFileError, UnavailableViewError
 from convserve.files import stamp_of
 from convserve.imaging.decode import MAX_MEGAPIXELS, Pixels
 from convserve.imaging.preprocess import ImageSource, to_pixels
@@ -24,8 +24,8 @@ from convserve.model.card import METADATA_KEY, ModelCard
 from convserve.model.paths import model_file
 from convserve.runtime.agreement import sample_pixels
 from convserve.runtime.answer import Answer as Answer
+from convserve.runtime.answer import Answers, answers_from, named
 from convserve.runtime.answer import Prediction as Prediction
-from convserve.runtime.answer import answers_from
 from convserve.runtime.batch import process_batch
 from convserve.runtime.devices import Device, Engine
 from convserve.runtime.engines import choose_backend, seconds_per_image
@@ -49,6 +49,13 @@ MAX_BATCH = 32
 # Below this, threads that decode at once mostly hand the GIL to and fro, so they take turns, a batch each.
 QUICK_DECODE_S = 0.00008
 _ONE_IMAGE = (bytes, bytearray, memoryview, str, os.PathLike, Image.Image)
+
+
+class Images(Protocol):
+    """A list, or anything else that knows its length."""
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[ImageSource]: ...
 
 
 class Classifier:
@@ -101,31 +108,46 @@ class Classifier:
         return size // self.group * self.group or size
 
     @overload
-    def predict(self, images: ImageSource, top_k: int = 5, min_confidence: float | None = None) -> Answer: ...  # type: ignore[overload-overlap]
+    def predict(  # type: ignore[overload-overlap]
+        self, images: ImageSource, top_k: int = 5, min_confidence: float | None = None, *, keep_going: bool = False
+    ) -> Answer: ...
     @overload
     def predict(
-        self, images: Iterable[ImageSource], top_k: int = 5, min_confidence: float | None = None
-    ) -> list[Answer]: ...
+        self,
+        images: Iterable[ImageSource],
+        top_k: int = 5,
+        min_confidence: float | None = None,
+        *,
+        keep_going: bool = False,
+    ) -> Answers: ...
     def predict(
-        self, images: ImageSource | Iterable[ImageSource], top_k: int = 5, min_confidence: float | None = None
-    ) -> Answer | list[Answer]:
+        self,
+        images: ImageSource | Iterable[ImageSource],
+        top_k: int = 5,
+        min_confidence: float | None = None,
+        *,
+        keep_going: bool = False,
+    ) -> Answer | Answers:
         """The `top_k` likeliest classes of one image, or of each of many, with its `decision` and `labels`.
 
-        An image is a path, encoded bytes, a binary file, a Pillow image or uint8 pixels. The first bad one raises
-        ImageError. `min_confidence` takes the place of the model's own cut between `accept` and `review`.
+        An image is a path, encoded bytes, a binary file, a Pillow image or uint8 pixels. A folder or an archive stands
+        for all of its images. The first bad one raises ImageError; with `keep_going` its answer is empty, and has an
+        `error`. `min_confidence` takes the place of the model's own cut between `accept` and `review`.
         """
         if top_k < 1:
             raise ValueError(f"top_k is {top_k}; it must be at least 1")
         if min_confidence is not None and not 0 <= min_confidence <= 1:
             raise ValueError(f"min_confidence is {min_confidence}; it must be from 0 to 1")
-        answers = self._one_or_many(images, Want.ANSWER, lambda outputs: self.answer(outputs, top_k, min_confidence))
-        return answers[0] if _is_one_image(images) else answers
+        paths, sources, is_one = _gather(images)
+        outcomes = self.answers(sources, None, top_k, min_confidence)
+        answers = Answers(map(named, paths, outcomes if keep_going else _raising(paths, outcomes)))
+        return answers[0] if is_one else answers
 
     def embed(self, images: ImageSource | Iterable[ImageSource]) -> Floats:
         """float32 [features] of length 1 for one image, or [N, features] for many. It takes what `predict` takes."""
-        size = self.need_embedding()
-        rows = self._one_or_many(images, Want.EMBEDDING, lambda outputs: np.asarray(outputs.embedding))
-        return np.array(rows, np.float32).reshape(size if _is_one_image(images) else (-1, size))
+        size, (paths, sources, is_one) = self.need_embedding(), _gather(images)
+        rows = self._map(sources, None, Want.EMBEDDING, lambda outputs: np.asarray(outputs.embedding))
+        return np.array(list(_raising(paths, rows)), np.float32).reshape(size if is_one else (-1, size))
 
     def need_embedding(self) -> int:
         """The size of an embedding. Raises, with the remedy, if the file has none."""
@@ -138,7 +160,7 @@ class Classifier:
 
     def classify(
         self,
-        images: Sequence[ImageSource],
+        images: Images,
         top_k: int,
         max_megapixels: float = MAX_MEGAPIXELS,
         min_confidence: float | None = None,
@@ -150,7 +172,7 @@ class Classifier:
 
     def answers(
         self,
-        images: Sequence[ImageSource],
+        images: Images,
         decode: Decode | None = None,
         top_k: int = 1,
         min_confidence: float | None = None,
@@ -225,19 +247,8 @@ class Classifier:
         opener.shutdown(wait=False)
         return opening
 
-    def _one_or_many(self, images: Any, want: Want, rows: Callable[[Outputs], Iterable[R]]) -> list[R]:
-        """As `_map`, for what a user gives. The first bad image raises."""
-        sources = [images] if _is_one_image(images) else list(images)
-        results = []
-        for position, outcome in enumerate(self._map(sources, None, want, rows)):
-            if isinstance(outcome, ImageError):
-                name = sources[position] if isinstance(sources[position], str | os.PathLike) else f"image {position}"
-                raise type(outcome)(f"{name}: {outcome}")
-            results.append(outcome)
-        return results
-
     def _map(
-        self, images: Sequence[ImageSource], decode: Decode | None, want: Want, rows: Callable[[Outputs], Iterable[R]]
+        self, images: Images, decode: Decode | None, want: Want, rows: Callable[[Outputs], Iterable[R]]
     ) -> Iterator[R | ImageError]:
         """`rows` turns the outputs of a batch into a result for each of its images."""
         decode, alone = decode or functools.partial(to_pixels, rule=self.card.resize), len(images) == 1
@@ -246,9 +257,10 @@ class Classifier:
             return self._process(batch, decode, lambda pixels: rows(self.infer(pixels, want, alone)))
 
         if alone:
-            return iter(process(images))
+            return iter(process(list(images)))
         size = self.in_whole_groups(max(1, min(self.batch_size, len(images) // (4 * self.threads))))
-        batches = (images[start : start + size] for start in range(0, len(images), size))
+        remaining = iter(images)
+        batches = iter(lambda: list(itertools.islice(remaining, size)), [])
         return itertools.chain.from_iterable(map_in_order(process, batches, self.threads))
 
     def _process(
@@ -280,6 +292,28 @@ class Classifier:
         if (embedding := outputs.embedding) is not None:  # bf16 and fp16 leave its length off in the third digit
             embedding /= np.maximum(np.linalg.norm(embedding, axis=1, keepdims=True), 1e-12)
         return outputs
+
+
+def _gather(images: Any) -> tuple[list[str | None], list[ImageSource], bool]:
+    """The path, if any, and the source of each image that a user gives, and whether that was one image alone."""
+    from convserve.datasets.file_lists import files_of  # which a server does without
+
+    is_one, paths, sources = _is_one_image(images), list[str | None](), list[ImageSource]()
+    for image in [images] if is_one else images:
+        path = os.fsdecode(image) if isinstance(image, str | os.PathLike) else None
+        if not (found := [(path, image)] if path is None else list(files_of(path))) and is_one:
+            raise DataError(f"there are no images in {path}")
+        is_one = is_one and found[0][0] == path
+        paths += (name for name, _ in found)
+        sources += (source for _, source in found)
+    return paths, sources, is_one
+
+
+def _raising(paths: Sequence[str | None], outcomes: Iterable[R | ImageError]) -> Iterator[R]:
+    for position, (path, outcome) in enumerate(zip(paths, outcomes, strict=True)):
+        if isinstance(outcome, ImageError):
+            raise type(outcome)(f"{path or f'image {position}'}: {outcome}")
+        yield outcome
 
 
 def _is_one_image(images: object) -> bool:

@@ -40,7 +40,7 @@ def load_own(place: str, call: str, given: ExportSpec, weights: Weights | None) 
             network = found if isinstance(found, nn.Module) else found(*arguments, **options)
         if not isinstance(network, nn.Module):
             raise ModelError(f"{title} gives a {type(network).__name__}, not a torch.nn.Module")
-        return network.module if isinstance(network, nn.DataParallel) else network
+        return _unwrapped(network)
 
     source = TorchSource.of(build(seed=0), given, ExportSpec(), title, {"source": title})
     if weights:
@@ -48,6 +48,14 @@ def load_own(place: str, call: str, given: ExportSpec, weights: Weights | None) 
     if not all(map(torch.equal, source.network.parameters(), build(seed=1).parameters())):
         raise ModelError(f"{title} has random weights; give the trained ones with --weights FILE")
     return source
+
+
+def load_live(network: object, given: ExportSpec) -> TorchSource:
+    """A network in the caller's hands. It says nothing about its classes or the pixels that it was trained on."""
+    if not isinstance(network, nn.Module):
+        raise ModelError(f"the source is a {type(network).__name__}; give a torch.nn.Module, a path or a model's name")
+    title = type(network := _unwrapped(network)).__name__
+    return TorchSource.of(network, given, ExportSpec(), title, {"source": title})
 
 
 def load_torchvision(call: str, given: ExportSpec, weights: Weights | None) -> TorchSource:
@@ -88,6 +96,13 @@ def load_torchvision(call: str, given: ExportSpec, weights: Weights | None) -> T
 
     source = TorchSource.of(weights.build_network(build, classes, unused), given, published, title, {"source": title})
     return weights.load_into(source, unused)
+
+
+def _unwrapped(network: nn.Module) -> nn.Module:
+    """Without what spreads it over devices, and without torch.compile."""
+    if isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(network.module)
+    return _unwrapped(inner) if (inner := getattr(network, "_orig_mod", None)) is not None else network
 
 
 def _import(place: str) -> ModuleType:

@@ -29,7 +29,7 @@ class _Deployable(nn.Module):
     def __init__(self, source: TorchSource) -> None:
         super().__init__()
         self.normalise = Normalise(source.mean, source.std)
-        self.network = copy.deepcopy(source.network).to("cpu", torch.float32, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        self.network = _copy(source.network).to("cpu", torch.float32, memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         self.bgr = source.bgr
         self.classes = len(source.card.labels)
 
@@ -45,6 +45,12 @@ class _Deployable(nn.Module):
         if len(widths) < len(results) or sum(widths) != self.classes:
             results = results[:1]
         return tuple(each if each.ndim == 2 else each.reshape(planes.shape[0], -1) for each in results)
+
+
+def _copy(network: nn.Module) -> nn.Module:
+    """A live network may hold results of its last step, as weight_norm does, which deepcopy would refuse."""
+    held = (value for module in network.modules() for value in vars(module).values() if isinstance(value, Tensor))
+    return copy.deepcopy(network, {id(value): value.detach().clone() for value in held if not value.is_leaf})
 
 
 def export(source: TorchSource, out: Path) -> Exported:

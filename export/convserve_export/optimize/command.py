@@ -1,12 +1,11 @@
 """`convserve optimize`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from convserve.cli.options import DeviceOption, EngineOption, IncludeTrainingOption
-from convserve.errors import ConvserveError
 
 if TYPE_CHECKING:
     from convserve.model.card import Optimization
@@ -39,14 +38,9 @@ def command(
     exact rewrites, int8 and cascades, on each engine; on a GPU fp16. If none is both faster and accurate enough, the
     output is the fp32 model.
     """
-    for option, share in (("--keep", keep), ("--agree", agree)):
-        if not 0 < share <= 1:
-            raise ConvserveError(f"{option} is {share:g}; give a share above 0 and at most 1, such as 0.99")
-
     # numpy and onnx take a while to import; --help should not.
     from convserve_export.optimize.pipeline import optimize
 
-    first: Any = cascade if cascade in ("auto", "none") else int(cascade) if cascade.isdecimal() else Path(cascade)
     record = optimize(
         model,
         data,
@@ -56,7 +50,7 @@ def command(
         agree=agree,
         force=force,
         include_training=include_training,
-        cascade=first,
+        cascade=cascade,
         device=device,
         engine=engine,
     )

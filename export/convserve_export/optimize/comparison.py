@@ -6,10 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve.decisions.intervals import Z_95
-from convserve.evaluation.accuracy import average_precision
+from convserve.evaluation.paired import jackknife_margin
+from convserve.evaluation.paired import mean_average_precision as mean_average_precision
 from convserve.runtime.outputs import Probabilities
-
-_BLOCKS = 40  # of images, each left out in turn
 
 
 def kept_share(original: NDArray[np.bool_], variant: NDArray[np.bool_]) -> tuple[float, tuple[float, float]]:
@@ -23,12 +22,6 @@ def kept_share(original: NDArray[np.bool_], variant: NDArray[np.bool_]) -> tuple
     return kept, (max(0.0, kept - margin), kept + margin)
 
 
-def mean_average_precision(probabilities: Probabilities, truths: NDArray[np.bool_]) -> float:
-    """Over the labels that some image has, as in `eval`."""
-    each = [average_precision(*label) for label in zip(probabilities.T, truths.T, strict=True) if label[1].any()]
-    return sum(each) / max(1, len(each))
-
-
 def kept_precision(
     original: Probabilities, variant: Probabilities, truths: NDArray[np.bool_]
 ) -> tuple[float, tuple[float, float]]:
@@ -38,7 +31,5 @@ def kept_precision(
         theirs, ours = (mean_average_precision(each[rows], truths[rows]) for each in (original, variant))
         return ours / theirs if ours and theirs else 1.0
 
-    blocks = np.arange(len(truths)) % _BLOCKS
-    kept = ratio(blocks >= 0)
-    margin = Z_95 * math.sqrt((_BLOCKS - 1) * np.var([ratio(blocks != block) for block in range(_BLOCKS)]))
+    kept, margin = ratio(np.ones(len(truths), bool)), jackknife_margin(ratio, np.arange(len(truths)))
     return kept, (max(0.0, kept - margin), kept + margin)

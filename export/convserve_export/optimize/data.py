@@ -10,20 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve.datasets import (
-    Dataset,
     Sample,
-    UnlabelledError,
-    image_files,
-    is_archive,
     known_samples,
-    label_names,
     missing_classes,
-    read_dataset,
     truth_matrix,
 )
-from convserve.datasets.samples import UNSPLIT
 from convserve.errors import DataError, ImageError
 from convserve.evaluation.held_out import HeldOut, TrainingImageError, left_out_note, may_be_training_data
+from convserve.evaluation.unlabelled import read_maybe_labelled
 from convserve.imaging.decode import Pixels
 from convserve.model.card import ModelCard, ResizeRule
 from convserve.model.fingerprints import of_pixels
@@ -48,14 +42,14 @@ class OptimizeData:
 
 def choose_images(data: Path, calibrate: Path | None, card: ModelCard, include_training: bool = False) -> OptimizeData:
     """Score where `eval` does. Calibrate on `calibrate`, or the train split, or else a part of `data`."""
-    dataset, labelled = _read(data, card)
+    dataset, labelled = read_maybe_labelled(data, [card])
     samples = known_samples(dataset.scoring_samples, card) if labelled else dataset.scoring_samples
     if labelled and (lacking := missing_classes(dataset.scoring_samples, card)):
         counts = ", ".join(f"{name!r} ({images:,})" for name, images in itertools.islice(lacking.items(), 10))
         note(f"Left out of the score, as the model has no such class: {counts}")
     if not labelled:
         note(f"No folder in {data} is named after a class, so variants are judged by agreement with the original.")
-    source = _read(calibrate, card)[0] if calibrate else dataset
+    source = read_maybe_labelled(calibrate, [card])[0] if calibrate else dataset
     split = "train" if "train" in source.splits else source.scoring_split
     usable, trained_on = _sort_out(samples, HeldOut(card, include_training))
     if trained_on:
@@ -87,22 +81,6 @@ def choose_images(data: Path, calibrate: Path | None, card: ModelCard, include_t
         truth_matrix(scoring, card) if labelled else None,
         doubtful or include_training,
     )
-
-
-def _read(data: Path, card: ModelCard) -> tuple[Dataset, bool]:
-    """The data, and whether it is labelled. Folders are once any is named after a class."""
-    try:
-        dataset = read_dataset(data, card.class_names, multi_label=card.multi_label)
-        any_known = len(missing_classes(dataset.scoring_samples, card)) < len(label_names(dataset.scoring_samples))
-        if any_known or not (data.is_dir() or is_archive(data)):
-            return dataset, True
-        if UNSPLIT not in dataset.splits:
-            return dataset, False
-    except UnlabelledError:
-        pass
-    if not (samples := [Sample(path, "") for path in image_files(data)]):
-        raise DataError(f"{data} has no images")
-    return Dataset(data.resolve().name, {UNSPLIT: samples}), False
 
 
 def _sort_out(samples: Sequence[Sample], reader: HeldOut) -> tuple[list[tuple[Sample, bytes]], list[Sample]]:

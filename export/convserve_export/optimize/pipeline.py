@@ -9,14 +9,14 @@ from typing import Literal
 import onnx
 import onnx_ir as ir
 
-from convserve.cli.outputs import check_output
 from convserve.cpus import cpu_budget
-from convserve.errors import ModelError
+from convserve.errors import ConvserveError, ModelError
 from convserve.evaluation.held_out import FEWEST_IMAGES
-from convserve.files import replacing
+from convserve.files import PathLike, replacing
 from convserve.model.card import ModelCard, Optimization, VariantResult
 from convserve.model.file import save_model
 from convserve.model.paths import RUN_MODEL, model_file
+from convserve.outputs import check_output
 from convserve.runtime.classifier import Classifier
 from convserve.runtime.devices import Device, Engine
 from convserve.runtime.engines import WORTH_OPENVINO_S, has_openvino
@@ -37,25 +37,29 @@ _LEAST_TOLERANCE = 0.002  # nats
 
 
 def optimize(
-    source: Path,
-    data: Path,
-    out: Path,
+    model: PathLike,
+    data: PathLike,
+    out: PathLike,
     *,
-    calibrate: Path | None = None,
-    keep: float,
-    agree: float,
+    calibrate: PathLike | None = None,
+    keep: float = 0.99,
+    agree: float = 0.93,
     force: bool = False,
     include_training: bool = False,
-    cascade: Cascade = "auto",
-    device: Device = "cpu",
+    cascade: PathLike | int = "auto",
+    device: Device = "auto",
     engine: Engine = "auto",
 ) -> Optimization:
-    """Write the fastest variant of `source` that is accurate enough on `data`, and return the record in its card.
+    """Write the fastest variant of `model` that is accurate enough on `data`, and return the record in its card.
 
-    `cascade` is a cheaper model with the same classes, or the shorter side at which to run `source` first. `auto`
-    finds a side.
+    `cascade` is a cheaper model with the same classes, or the shorter side at which to run `model` first. "auto"
+    finds a side, and "none" tries no cascade.
     """
-    paths = [model_file(source), *([model_file(cascade)] if isinstance(cascade, Path) else [])]
+    for option, share in (("--keep", keep), ("--agree", agree)):
+        if not 0 < share <= 1:
+            raise ConvserveError(f"{option} is {share:g}; give a share above 0 and at most 1, such as 0.99")
+    out, cascade = Path(out), _parse_cascade(cascade)
+    paths = [model_file(model), *([model_file(cascade)] if isinstance(cascade, Path) else [])]
     check_output("--out", out, "model", paths)
     device, engines = _targets(paths[0], device, engine)
     if device != "cpu" and cascade not in ("auto", "none"):
@@ -67,7 +71,7 @@ def optimize(
     if device != "cpu" and given.is_for_cpus:
         given = _for_gpus(given, out)
     card, firsts = given.card, _first_stages(given, others, cascade)
-    splits = choose_images(data, calibrate, card, include_training)
+    splits = choose_images(Path(data), Path(calibrate) if calibrate else None, card, include_training)
     labelled = splits.truths is not None
     required = keep if labelled else agree
 
@@ -98,7 +102,7 @@ def optimize(
     trials, images = score(variants, card, splits, device, engines)
     keeper = DecisionKeeper(given.path, card, splits, required)
     exact = {each.name for each in variants if each.exact}
-    best, chosen, model, reason = _winner(
+    best, chosen, graph, reason = _winner(
         given, variants, trials, lambda running: choose(running, exact, required, images, force, engine), keeper
     )
 
@@ -121,9 +125,17 @@ def optimize(
         card.optimization = record
     card.accuracy = stated_accuracy(card, best, trials[0], chosen.exact, splits)
     with replacing(out) as draft:
-        save_model(model, card, draft)
+        save_model(graph, card, draft)
         Classifier(draft, device, engine=engine)  # the checks that a server makes
     return record
+
+
+def _parse_cascade(cascade: PathLike | int) -> Cascade:
+    if cascade in ("auto", "none"):
+        return "auto" if cascade == "auto" else "none"
+    if isinstance(cascade, int) or (isinstance(cascade, str) and cascade.isdecimal()):
+        return int(cascade)
+    return Path(cascade)
 
 
 def _winner(

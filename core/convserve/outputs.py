@@ -1,5 +1,6 @@
 """The check of every option that names a file to write. A slip of the keyboard must not cost anyone a file."""
 
+import codecs
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,9 +10,11 @@ import numpy as np
 
 from convserve.errors import ConvserveError, ModelError
 
-Kind = Literal["model", "page", "embeddings file"]
+Kind = Literal["model", "page", "embeddings file", "table of predictions"]
 
 _PAGE_SIGNATURE = b"""<meta http-equiv="Content-Security-Policy" content="default-src 'none'"""
+
+_TABLE_OPENINGS = (b"path,label,probability,index,", b'{"path":"')
 
 
 def check_output(option: str, path: Path, kind: Kind, inputs: Iterable[Path | None] = ()) -> None:
@@ -61,4 +64,19 @@ def _is_embeddings(path: Path) -> bool:
     return not (abs(np.linalg.norm(rows[:100], axis=1) - 1) > 1e-4).any()  # the row of an unreadable image is NaN
 
 
-_RECOGNISERS = {"model": _is_model, "page": _is_page, "embeddings file": _is_embeddings}
+def _is_table(path: Path) -> bool:
+    """Every row names its model. A kill or a power cut may have left only a part of the first line."""
+    with path.open("rb") as file:
+        first = file.readline(1 << 24).removeprefix(codecs.BOM_UTF8)
+    if first.endswith(b"\n") and b"\0" not in first:
+        return first.startswith(_TABLE_OPENINGS) and (b",error,model," in first or b'"model":"sha256:' in first)
+    torn = first.partition(b"\0")[0] or first.lstrip(b"\0")
+    return any(torn[: len(opening)] == opening[: len(torn)] for opening in _TABLE_OPENINGS)
+
+
+_RECOGNISERS = {
+    "model": _is_model,
+    "page": _is_page,
+    "embeddings file": _is_embeddings,
+    "table of predictions": _is_table,
+}

@@ -1,0 +1,1 @@
+"""Classifying any number of files into a table that a kill cannot spoil."""
