@@ -1,6 +1,7 @@
 import importlib
 import inspect
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -125,3 +126,17 @@ def test_evaluate_and_optimize_take_plain_strings_and_print_no_result(colours, t
     result = convserve.evaluate(convserve.Classifier(out), paint)
     assert (result.top1, result.images, result.data) == (1, 12, "paint")
     assert capsys.readouterr().out == ""
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[1] / "docs/python.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    colour_model(tmp_path / "model.onnx")
+    (colour_folders(tmp_path / "photos", each=1) / "cat.jpg").write_bytes(plain("red", format="JPEG"))
+    colour_folders(tmp_path / "labelled")
+    names = {
+        "network": torch.compile(nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2)), backend="eager")
+    }
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    assert (names["best"].label, len(names["frame"]), names["comparison"].passed) == ("red", 4, True)
+    assert names["exported"].card.provenance["source"] == "Sequential"

@@ -3,7 +3,7 @@
 import csv
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 from rich import box
 from rich.console import Console
@@ -36,15 +36,16 @@ def note(*lines: str) -> None:
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], title: str | None = None) -> None:
     """The first column names each row, and the others hold figures."""
     name, *figures = headings
-    table = Table(name, *(Column(heading, justify="right") for heading in figures), title=title, box=box.SIMPLE_HEAD)
+    columns = Column(name, overflow="fold"), *(Column(each, justify="right", overflow="fold") for each in figures)
+    table = Table(*columns, title=title, box=box.SIMPLE_HEAD)
     for row in rows:
         table.add_row(*map(printable, row))
     console().print(table)
 
 
-def write_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """CSV on stdout. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    writer = csv.writer(sys.stdout, lineterminator="\n")
+def write_csv(header: Sequence[str], rows: Iterable[Sequence[object]], file: TextIO | None = None) -> None:
+    """CSV, on stdout by default. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    writer = csv.writer(file or sys.stdout, lineterminator="\n")
     writer.writerow(header)
     for row in rows:
         writer.writerow(inert(cell) if isinstance(cell, str) else cell for cell in row)

@@ -172,6 +172,12 @@ def test_lists_as_programs_and_people_write_them(content):
     assert list(read_paths(io.BufferedReader(io.BytesIO(content)))) == ["a/\xe9.png", "b c.png"]
 
 
+def test_a_list_names_the_same_files_in_an_ascii_locale(colours, here):
+    (here / "\xe9.png").write_bytes(plain("red"))
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert "red" in convserve("predict", colours, input="\xe9.png\n", env=ascii_only).stdout
+
+
 def test_a_long_list_loses_no_name_and_an_image_is_no_list():
     names = [f"folder/{number}\n.png" for number in range(9_000)]
     assert list(read_paths(io.BufferedReader(io.BytesIO("\0".join(names).encode())))) == names

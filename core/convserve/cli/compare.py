@@ -10,7 +10,7 @@ import typer
 from convserve.cli.options import DeviceOption, EngineOption, IncludeTrainingOption
 from convserve.comparison import formatting
 from convserve.comparison.api import compare
-from convserve.comparison.result import Comparison
+from convserve.comparison.result import ClassChange, Comparison
 from convserve.terminal import note, print_table, printable
 
 MOST_ROWS = 20
@@ -62,11 +62,17 @@ def command(
 def _show(result: Comparison) -> None:
     classes, changes = formatting.classes_in_play(result), result.changes
     print_table(*formatting.model_rows(result))
-    print_table(*formatting.class_rows(result, classes[:MOST_ROWS]), _title(len(classes), "classes"))
+    print_table(*formatting.class_rows(result, _most_moved(classes)), _title(len(classes), "classes"))
     if changes:
         print_table(*formatting.change_rows(result, changes[:MOST_ROWS]), _title(len(changes), "changed answers"))
     for line in formatting.findings(result):
         print(printable(line))
+
+
+def _most_moved(classes: list[ClassChange]) -> list[ClassChange]:
+    """In their order. Classes without a score come by the change in their answers already."""
+    largest = sorted(classes, key=lambda each: -abs(each.accuracy.change) if each.accuracy else 0)[:MOST_ROWS]
+    return [each for each in classes if each in largest]
 
 
 def _title(count: int, what: str) -> str | None:

@@ -6,6 +6,7 @@ import itertools
 import os
 import re
 import sqlite3
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -42,8 +43,10 @@ def files_of(path: str) -> Iterator[NamedFile]:
 def read_paths(stream: io.BufferedReader) -> Iterator[str]:
     """One on each line, or with a NUL after each as `find -print0` writes them."""
     head = stream.peek()[:4096]
-    encoding, errors = "utf-8-sig", "surrogateescape"  # a name need not be UTF-8
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell saves text
+    encoding, errors = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()  # as for arguments
+    if head.startswith(codecs.BOM_UTF8):
+        stream.read(len(codecs.BOM_UTF8))
+    elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell saves text
         encoding, errors = "utf-16", "replace"
     elif re.search(rb"[\x01-\x08]", head[:256]):
         raise DataError("stdin holds an image or other binary data; give it a list of paths, one on each line")
