@@ -18,7 +18,7 @@ InputSize = Annotated[
     str | None, Query(alias="input", max_length=40, description="Answer for another input size, such as 3x64x64.")
 ]
 Stage = Annotated[str | None, Query(description="Of a cascade, as the report names it. Default: the first that fits.")]
-Version = Annotated[str | None, Query(description="Default: the highest.")]
+Version = Annotated[str | None, Query(description="Default: the live one.")]
 
 
 def add_explain_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> None:

@@ -23,8 +23,8 @@ def add_model_routes(app: FastAPI, service: Service, options: dict[str, Any]) ->
     async def list_models() -> ModelList:
         """Every model's card."""
         store = service.store
-        highest = [_describe(store, models[0]) for models in store.versions.values()]
-        return ModelList(default=store.catalog.default_name, models=highest)
+        live = [_describe(store, model) for _, model in sorted(store.live.items())]
+        return ModelList(default=store.catalog.default_name, models=live)
 
     @app.get("/models/{name}", responses=errors(400, 404), **options)
     async def model_card(name: str, version: str | None = None) -> ModelDescription:
@@ -76,7 +76,8 @@ def add_probes(app: FastAPI, service: Service, _: dict[str, Any]) -> None:
 
 def _describe(store: ModelStore, model: ServedModel) -> ModelDescription:
     classifier = model.classifier
-    served = {"name": model.name, "version": model.version, "versions": store.versions_of(model)}
+    served: dict[str, Any] = {"name": model.name, "version": model.version, "versions": store.versions_of(model)}
+    served["live"] = live.version if (live := store.live.get(model.name)) else None
     runtime = {"device": classifier.device, "engine": classifier.engine, "precision": classifier.precision}
     gives = {"embedding_size": classifier.embedding_size}
     return ModelDescription.model_validate(classifier.card.model_dump() | served | runtime | gives)

@@ -67,6 +67,7 @@ class ModelDescription(ModelCard):
     name: str
     version: str
     versions: list[str] = Field(description="All that are served, lowest first.")
+    live: str | None = Field(description="The version that answers unless another is asked for. The others are staged.")
     device: Device
     engine: Engine
     precision: str = Field(description="Of the model's arithmetic on this engine, such as fp32, bf16 or int8.")
@@ -78,7 +79,7 @@ class ModelDescription(ModelCard):
 
 class ModelList(BaseModel):
     default: str = Field(description="The model behind /predict and /report.")
-    models: list[ModelDescription] = Field(description="The highest version of each.")
+    models: list[ModelDescription] = Field(description="The live version of each.")
 
 
 class Status(BaseModel):

@@ -1,14 +1,22 @@
-"""Which model files a folder holds: `name.onnx`, `name/model.onnx` and `name/VERSION/model.onnx`."""
+"""Which model files a folder holds: `name.onnx`, `name/model.onnx` and `name/VERSION/model.onnx`.
 
+`name/live` may hold the version that is to answer.
+"""
+
+import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from convserve.errors import DataError
 from convserve.files import Stamp, stamp_of
 from convserve.terminal import printable
+from convserve.text import read_text
 
 FIRST_VERSION = "1"
+LIVE_FILE = "live"
+_LONGEST_PIN = 1000  # bytes
 _VERSION = re.compile(r"[vV]?([0-9]{1,20}(?:[._-][0-9]{1,20})*)")
 
 Rank = tuple[int, ...]
@@ -31,6 +39,14 @@ class ModelFile(NamedTuple):
         return self.stamp[1] if self.stamp else 0
 
 
+class Pin(NamedTuple):
+    """A model's `live` file. Two are equal only if it has not been written in between."""
+
+    version: str  # as written, which may be anything
+    path: Path
+    stamp: Stamp | None
+
+
 def rank_of(version: str) -> Rank | None:
     """For ordering: 10 comes after 9, and 1.0 is 1. None if it is not a version."""
     if not (match := _VERSION.fullmatch(version)):
@@ -51,6 +67,18 @@ def model_files(folder: Path) -> list[ModelFile]:
         elif entry.suffix.lower() == ".onnx":
             found.append(ModelFile.at(entry, entry.stem))
     return [file for file in found if file.stamp]
+
+
+def read_pins(folder: Path) -> dict[str, Pin]:
+    """By the model's name. Raises OSError if one cannot be read."""
+    found = {}
+    for entry in filter(Path.is_dir, _visible(folder)):
+        if (path := entry / LIVE_FILE) in _visible(entry):  # by the listing, as a failure to stat it is no removal
+            stamp, text = stamp_of(path), ""
+            with contextlib.suppress(DataError):
+                text = read_text(path) if stamp and stamp[1] <= _LONGEST_PIN and path.is_file() else ""
+            found[printable(entry.name)] = Pin(text.strip(), path, stamp)
+    return found
 
 
 def _visible(folder: Path) -> Iterator[Path]:

@@ -37,6 +37,7 @@ class Entry(NamedTuple):
     notes: tuple[str, ...]
     input_pixels: int
     resident_mb: float  # of the whole process, once it had loaded this file
+    labels: tuple[str, ...]
 
 
 class Catalog(NamedTuple):
@@ -47,17 +48,19 @@ class Catalog(NamedTuple):
     entries: tuple[Entry, ...] = ()
     failed: tuple[tuple[str, str], ...] = ()  # the name and version of each file that cannot be served
     failures: int = 0  # ever
+    live: frozenset[int] = frozenset()  # the block of each model's version that answers unless another is asked for
 
 
 class _Table(NamedTuple):
     catalog: Catalog
     versions: dict[str, list[ServedModel]]  # highest first
+    live: dict[str, ServedModel]
 
 
 class ModelStore:
     """Requests read it without a lock: another thread replaces its tables whole, and never changes them.
 
-    Processes that are forked from it share its switch. Each stages a catalog, and then all change over at once, so a
+    Processes that are forked from it share its switch. Each prepares a catalog, and then all change over at once, so a
     client that has met a new version never meets the old one again.
     """
 
@@ -68,7 +71,7 @@ class ModelStore:
         self._sizes: dict[int, int] = {}  # of their files
         # Told the bytes of all loaded files, it gives the megabytes that this process may take to load another.
         self.make_room: Callable[[int], float] = self._room_at_start
-        self._staged = self._live = _Table(Catalog(), {})
+        self._next = self._current = _Table(Catalog(), {}, {})
         self._switch = memoryview(mmap.mmap(-1, 8)).cast("q")
 
     @property
@@ -78,6 +81,10 @@ class ModelStore:
     @property
     def versions(self) -> dict[str, list[ServedModel]]:
         return self._table().versions
+
+    @property
+    def live(self) -> dict[str, ServedModel]:
+        return self._table().live
 
     @property
     def file_bytes(self) -> int:
@@ -91,18 +98,20 @@ class ModelStore:
         return [each.version for each in reversed(self.versions.get(model.name, [model]))]
 
     def get(self, name: str | None, version: str | None = None) -> ServedModel:
-        """With no name, the default model. With no version, the highest."""
-        catalog, versions = self._table()
+        """With no name, the default model. With no version, the live one."""
+        catalog, versions, live = self._table()
         name = catalog.default_name if name is None else name
+        if not version and name in live:
+            return live[name]
         if not (models := versions.get(name)):
             known = ", ".join(versions) or "none"
             raise RequestError("model_not_found", f"there is no model called {name[:100]!r}; the models are: {known}")
+        known = ", ".join(model.version for model in models)
         if not version:
-            return models[0]
+            raise RequestError("model_not_found", f"model {name!r} has no live version; ask for one of: {known}")
         for model in models:
             if rank_of(model.version) == rank_of(version):
                 return model
-        known = ", ".join(model.version for model in models)
         raise RequestError("model_not_found", f"model {name!r} has no version {version[:100]!r}; it has: {known}")
 
     def warm_up(self, cores: int) -> None:
@@ -122,28 +131,30 @@ class ModelStore:
         found = self._open(file, block, self._settings.device, engine)
         release_freed_memory()
         runtime = found.device, found.engine, found.precision, found.seconds_per_image, (*found.notes, *notes)
-        return Entry(file, block, *runtime, found.card.resize.height * found.card.resize.width, resident_mb())
+        pixels = found.card.resize.height * found.card.resize.width
+        return Entry(file, block, *runtime, pixels, resident_mb(), tuple(found.card.labels))
 
     def publish(self, catalog: Catalog) -> None:
         """All three steps, for a process that is the only one."""
-        self.stage(catalog)
+        self.prepare(catalog)
         self.switch_to(catalog)
         self.drop_unlisted()
 
-    def stage(self, catalog: Catalog) -> None:
+    def prepare(self, catalog: Catalog) -> None:
         versions: dict[str, list[ServedModel]] = {name: [] for name in sorted(e.file.name for e in catalog.entries)}
         for entry in sorted(catalog.entries, key=lambda entry: rank_of(entry.file.version) or (), reverse=True):
             if entry.block not in self._loaded:
                 self._open(entry.file, entry.block, entry.device, entry.engine)
             versions[entry.file.name].append(self._loaded[entry.block])
-        self._staged = _Table(catalog, versions)
+        live = {self._loaded[block].name: self._loaded[block] for block in catalog.live}
+        self._next = _Table(catalog, versions, live)
 
     def switch_to(self, catalog: Catalog) -> None:
         self._switch[0] = catalog.number
 
     def drop_unlisted(self) -> None:
-        self._live = self._table()
-        self._loaded = {entry.block: self._loaded[entry.block] for entry in self._live.catalog.entries}
+        self._current = self._table()
+        self._loaded = {entry.block: self._loaded[entry.block] for entry in self._current.catalog.entries}
         self.make_room(self.file_bytes)
 
     def free_memory(self) -> None:
@@ -151,8 +162,8 @@ class ModelStore:
         release_freed_memory()
 
     def _table(self) -> _Table:
-        staged = self._staged
-        return staged if staged.catalog.number <= self._switch[0] else self._live
+        upcoming = self._next
+        return upcoming if upcoming.catalog.number <= self._switch[0] else self._current
 
     def _room_at_start(self, _: int) -> float:
         return (self._settings.memory_mb or math.inf) - resident_mb() - CODE_MB

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from convserve.errors import ModelError
 from convserve.files import stamp_of
 from convserve.runtime.classifier import BUNDLED_MODEL
 from convserve_service.models.discovery import ModelFile, model_files, rank_of
+from convserve_service.models.rollout import NotPromotedError, Rollout
 from convserve_service.models.store import Catalog, Entry, NotNowError
 from convserve_service.telemetry.shared_counters import BLOCKS
 
@@ -36,10 +38,12 @@ class ModelWatcher:
 
     def __init__(self, paths: Sequence[Path], store: Store, interval_s: float) -> None:
         self._sources = [path if path.is_dir() else ModelFile.at(path, path.stem) for path in paths or [BUNDLED_MODEL]]
-        self.has_folders = any(isinstance(source, Path) for source in self._sources)
+        self._folders = [source for source in self._sources if isinstance(source, Path)]
+        self.has_folders = bool(self._folders)
         self._store, self._interval_s = store, interval_s
         self.catalog, self._numbers = Catalog(), itertools.count(1)
         self._failed: dict[ModelFile, Exception] = {}
+        self._orphans: set[ModelFile] = set()  # live, although their files are gone
         self._failures, self._bad_scans, self._polls, self._unloaded = 0, 0, 0, False
         self._blocks = itertools.cycle(range(BLOCKS))  # in turn, as requests under way may still count in an old one
         self._stop, self._thread = threading.Event(), threading.Thread()
@@ -47,6 +51,7 @@ class ModelWatcher:
     def load_all(self) -> None:
         """Raises if any name is left with no version that works."""
         seen = self._last_seen = self._scan()
+        self._rollout = Rollout(self._folders)
         if not seen:
             raise ModelError(f"{self._sources[0]} has no model; it should hold NAME.onnx or NAME/VERSION/model.onnx")
         # Fixed, so that /predict never moves to another model because a file came or went.
@@ -59,6 +64,8 @@ class ModelWatcher:
                 raise error
         for file, error in self._failed.items():
             _log_failure(file, error)
+        self._rollout.start(self.catalog.entries)
+        self._failures += self._rollout.check_pins(seen)
         self._publish(self.catalog.entries)
 
     def start(self) -> None:
@@ -110,22 +117,40 @@ class ModelWatcher:
 
     def _follow(self, seen: list[ModelFile]) -> None:
         """Act on what two scans in a row agree on, which passes over files in mid-copy."""
+        rollout = self._rollout
+        rollout.poll()  # after the scan, so that no file is seen before the pin that was written ahead of it
+        self._switch(self.catalog.entries)
         before, self._last_seen, self._worker_ended = self._last_seen, seen, False
-        self._failed = {file: error for file, error in self._failed.items() if file in seen}
+        self._failed = {
+            file: error
+            for file, error in self._failed.items()
+            if file in seen and not (isinstance(error, NotPromotedError) and file.name in rollout.just_pinned)
+        }
         served = {entry.file for entry in self.catalog.entries}
-        for file in seen:
-            if file in before and file not in served:
-                outcome = self._try(file, seen)
+        for file in sorted(seen, key=lambda file: (file.name, rank_of(file.version) or (math.inf,))):
+            if file in before and file not in served and not rollout.is_changing(file.name):
+                serving, outcome = rollout.live.get(file.name), self._try(file, seen)
                 if isinstance(outcome, Entry):
-                    _log_loaded(outcome)
+                    rollout.log_loaded(outcome, serving)
                 elif outcome:
                     _log_failure(file, outcome)
                 if self._worker_ended:  # the other files wait for its replacement
                     break
+        self._unload_removed(before, seen)
+        self._failures += rollout.check_pins(seen)
+
+    def _unload_removed(self, before: list[ModelFile], seen: list[ModelFile]) -> None:
+        known, self._orphans = self._orphans, set()
         for entry in self.catalog.entries:
-            file = entry.file
-            if not any(_same_version(file, other) for other in (*seen, *before)) and not self._awaits_heir(file, seen):
-                self._publish([kept for kept in self.catalog.entries if kept != entry])
+            file, others = entry.file, [other for other in self.catalog.entries if other is not entry]
+            if any(_same_version(file, other) for other in (*seen, *before)):
+                continue
+            if self._awaits_heir(entry, others, seen):
+                self._orphans.add(file)
+                if file not in known:
+                    self._rollout.log_orphan(file)
+            else:
+                self._switch(others)
                 logger.info("model unloaded", extra={"fields": {"model": file.name, "version": file.version}})
 
     def _try(self, file: ModelFile, seen: list[ModelFile]) -> Entry | Exception | None:
@@ -135,7 +160,8 @@ class ModelWatcher:
             if rank_of(file.version) is None:
                 raise ModelError(f"{file.path}: a version's folder must be a number, such as 2 or 1.10")
             _check_unambiguous(file, seen)
-            if isinstance(earlier, _UnusableError) or (isinstance(earlier, NotNowError) and self._polls % RETRY_POLLS):
+            is_final = isinstance(earlier, _UnusableError | NotPromotedError)
+            if is_final or (isinstance(earlier, NotNowError) and self._polls % RETRY_POLLS):
                 return None
             return self._serve(file)
         except ModelError as error:
@@ -151,29 +177,40 @@ class ModelWatcher:
             raise ModelError(f"{file.path} would be one more than the {BLOCKS} models that a server can hold")
         try:
             entry = self._store.load(file, next(block for block in self._blocks if block not in taken))
+            self._rollout.check_replacement(entry)
             self._failed.pop(file, None)
             self._publish([*(kept for kept in self.catalog.entries if not _same_version(file, kept.file)), entry])
         except (ModelError, ModuleNotFoundError) as error:
             if isinstance(error, ModuleNotFoundError) and not self.catalog.entries:  # the command names the extra
                 raise
             self._worker_ended = isinstance(error, WorkerEndedError)
-            if isinstance(error, NotNowError) or (self._worker_ended and file not in self._failed):  # a second chance
+            second_chance = self._worker_ended and file not in self._failed
+            if second_chance or isinstance(error, NotNowError | NotPromotedError):
                 raise
             raise _UnusableError(str(error)) from None
         return entry
 
-    def _awaits_heir(self, file: ModelFile, seen: list[ModelFile]) -> bool:
-        """Whether this is its name's last version, and what should follow it is still being copied, or is broken."""
-        versions = [entry for entry in self.catalog.entries if entry.file.name == file.name]
-        return len(versions) == 1 and any(other.name == file.name for other in seen)
+    def _awaits_heir(self, entry: Entry, others: list[Entry], seen: list[ModelFile]) -> bool:
+        """Whether it is live, and all that could follow it is still being copied, or is broken or staged."""
+        name = entry.file.name
+        is_last = self._rollout.live.get(name) == entry and name not in self._rollout.choose(others)
+        return is_last and any(other.name == name for other in seen)
+
+    def _switch(self, entries: Sequence[Entry]) -> None:
+        before = self._rollout.live
+        self._publish(entries)
+        self._rollout.log_switches(before)
 
     def _publish(self, entries: Sequence[Entry]) -> None:
-        failed = tuple(sorted({(file.name, file.version) for file in self._failed}))
-        catalog = Catalog(self.catalog.number, self._default_name, tuple(entries), failed, self._failures)
+        failed = tuple(sorted({(file.name, file.version) for file in self._failed} | self._rollout.failed))
+        live = self._rollout.choose(entries)
+        blocks = frozenset(entry.block for entry in live.values())
+        catalog = Catalog(self.catalog.number, self._default_name, tuple(entries), failed, self._failures, blocks)
         if catalog != self.catalog:
             catalog = catalog._replace(number=next(self._numbers))
             self._store.publish(catalog)
             self.catalog = catalog
+        self._rollout.live = live
 
 
 class _UnusableError(ModelError):
@@ -193,12 +230,6 @@ def _check_unambiguous(file: ModelFile, seen: list[ModelFile]) -> None:
         raise ModelError(
             f"{rivals[0]} and {rivals[1]} would both be served as {file.name!r}, version {file.version}; rename one"
         )
-
-
-def _log_loaded(entry: Entry) -> None:
-    model = {"model": entry.file.name, "version": entry.file.version}
-    runtime = {"device": entry.device, "engine": entry.engine, "precision": entry.precision}
-    logger.info("model loaded", extra={"fields": model | runtime | {"notes": entry.notes}})
 
 
 def _log_failure(file: ModelFile, error: Exception) -> None:

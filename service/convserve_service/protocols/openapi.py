@@ -28,7 +28,7 @@ _FAILURES = (400, 404, 408, 413, 415, 500, 503)
 _OPTIONS: dict[str, dict[str, Any]] = {
     "top_k": {"schema": {"type": "integer", "minimum": 1, "default": DEFAULT_TOP_K}},
     "min_confidence": {"schema": {"type": "number", "minimum": 0, "maximum": 1}, "description": MIN_CONFIDENCE},
-    "version": {"schema": {"type": "string"}, "description": "Default: the highest."},
+    "version": {"schema": {"type": "string"}, "description": "Default: the live one."},
     "model_name": {"schema": {"type": "string"}, "description": "Default: the default model."},
 }
 _BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}

@@ -66,7 +66,8 @@ def _announce(
     host = f"[{host}]" if ":" in host else host
     url = f"{'https' if settings.tls_cert else 'http'}://{host}:{port}"
     models = ", ".join(
-        f"{entry.file.name} {entry.file.version} ({entry.device}, {entry.engine}, {entry.precision})"
+        f"{entry.file.name} {entry.file.version} ({entry.device}, {entry.engine}, {entry.precision}"
+        f"{'' if entry.block in catalog.live else ', staged'})"
         for entry in catalog.entries
     )
     key = ' -H "Authorization: Bearer $CONVSERVE_API_KEY"' if settings.api_key else ""

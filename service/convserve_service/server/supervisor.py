@@ -98,7 +98,7 @@ class Supervisor:
         return entry
 
     def publish(self, catalog: Catalog) -> None:
-        self._tell_all(ModelStore.stage, catalog)
+        self._tell_all(ModelStore.prepare, catalog)
         self._store.switch_to(catalog)
         self._tell_all(ModelStore.drop_unlisted)
 

@@ -34,7 +34,7 @@ async function chosenCard({ models, default: usual }) {
   const { name, version, versions = [] } = latest ?? {};
   const pinned = stays && versions.includes($("version").value) ? $("version").value : "";
   offer($("model"), models.map(model => [model.name, model.name]), name);
-  offer($("version"), [[`latest version (${version})`, ""], ...versions.map(each => [`version ${each}`, each])], pinned);
+  offer($("version"), [[`live version (${version})`, ""], ...versions.map(each => [`version ${each}`, each])], pinned);
   $("model").hidden = !latest;
   $("version").hidden = versions.length < 2;
   return pinned ? askFor(modelPath("", {}, { name, version: pinned })) : latest;

@@ -43,7 +43,7 @@ def add_v2_routes(app: FastAPI, service: Service, options: dict[str, Any]) -> No
         about = {"name": describe.__name__, "responses": errors(404, 503), **options}
 
         @app.get(f"/v2/models/{{name}}{suffix}", **about)
-        async def of_highest(name: str) -> messages.Message:
+        async def of_live(name: str) -> messages.Message:
             return describe(service, service.store.get(name))
 
         @app.get(f"/v2/models/{{name}}/versions/{{version}}{suffix}", **about)
