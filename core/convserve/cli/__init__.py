@@ -30,7 +30,7 @@ COMMANDS = {
 }
 # Module -> the extra that installs it.
 EXTRAS = {
-    **dict.fromkeys(("torch", "torchvision", "timm", "onnxscript", "safetensors", "filelock"), "train"),
+    **dict.fromkeys(("torch", "torchvision", "timm", "onnxscript", "safetensors"), "train"),
     **dict.fromkeys(("transformers", "huggingface_hub"), "hf"),
     "grpc": "grpc",
     "openvino": "openvino",

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from convserve.datasets import originals
 from convserve.datasets.archives import is_archive, unpacked
+from convserve.datasets.captures import holds_captures, read_captures, without_guesses
 from convserve.datasets.downloads import fetch, public_name
 from convserve.datasets.folders import image_files
 from convserve.datasets.label_tables import table_samples
@@ -56,7 +57,9 @@ def _read(data: Path, classes: Collection[str], class_depth: int | None, multi_l
     if is_archive(data):
         return _read(unpacked(data), classes, class_depth, multi_label)
     if data.is_dir():
-        return read_layout(data, classes, class_depth, multi_label)
+        if holds_captures(data):
+            return read_captures(data, multi_label)
+        return without_guesses(read_layout(data, classes, class_depth, multi_label), data)
     try:
         return table_samples([read_rows(data, multi_label)], classes, multi_label)
     except UnlabelledError as error:  # on that one, callers go on to use a folder's images without labels

@@ -23,7 +23,7 @@ from convserve.datasets.scratch import scratch_database
 from convserve.errors import DataError
 from convserve.terminal import note
 
-_SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
+SYSTEM_FOLDERS = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found")
 _STORAGE = re.compile(r"(?i)(?:images?|imgs?|pics?|pictures|photos|files|data|jpe?g|png)(?:part|batch|[\W\d_])*")
 
 
@@ -205,7 +205,7 @@ def _visible(folder: Path, skipped: list[Path] | None) -> Iterator[tuple[str, bo
             rows = ((os.fsencode(entry.name), entry.is_dir(), entry.is_file()) for entry in entries)
             database.executemany("INSERT INTO entries VALUES (?, ?, ?)", rows)
         for stored, is_dir, is_file in database.execute("SELECT * FROM entries ORDER BY name"):
-            if not (name := os.fsdecode(stored)).startswith(".") and name not in _SYSTEM_FOLDERS:
+            if not (name := os.fsdecode(stored)).startswith(".") and name not in SYSTEM_FOLDERS:
                 yield name, is_dir, is_file
             elif skipped is not None:
                 skipped.append(folder / name)
