@@ -159,7 +159,9 @@ tests:
         alertname: ConvserveDrift
         exp_alerts:
           - exp_labels: {severity: warning, model: m, version: "2"}
-            exp_annotations: {summary: m version 2 is less sure than on its held-out data (drift score 0.50).}
+            exp_annotations:
+              summary: m version 2 is less sure than on its held-out data (drift score 0.50).
+              description: Look at the recent images in DIR/MODEL/guessed, which a server keeps if it runs with --capture DIR.
 
   - name: unknown images are drift even where the model is as sure as ever
     interval: 1m
@@ -186,7 +188,9 @@ tests:
         alertname: ConvserveDrift
         exp_alerts:
           - exp_labels: {severity: warning, signal: unknown, model: m, version: "2"}
-            exp_annotations: {summary: 20% of the images for m version 2 are unlike its training images.}
+            exp_annotations:
+              summary: 20% of the images for m version 2 are unlike its training images.
+              description: Look at the recent images in DIR/MODEL/guessed, which a server keeps if it runs with --capture DIR.
 
   - name: a minute of odd images is no drift, even with no other traffic
     interval: 1m

@@ -113,6 +113,7 @@ groups:
           summary: >-
             {{ $labels.model }} version {{ $labels.version }} is less sure than on its held-out data
             (drift score {{ $value | printf "%.2f" }}).
+          description: Look at the recent images in DIR/MODEL/guessed, which a server keeps if it runs with --capture DIR.
 
       # This sees strange images that the model is sure about. With a reference of 5% or less, chance moves the share
       # of 100 images with a standard deviation of 0.022 at most.
@@ -127,6 +128,7 @@ groups:
           summary: >-
             {{ $value | humanizePercentage }} of the images for {{ $labels.model }} version {{ $labels.version }}
             are unlike its training images.
+          description: Look at the recent images in DIR/MODEL/guessed, which a server keeps if it runs with --capture DIR.
 
       - alert: ConvserveRejectingImages
         expr: >-

@@ -65,6 +65,8 @@ def create_app(models: PathName | Iterable[PathName] = (), **options: Any) -> Fa
 
     app = _routes(service, lifespan)
     weakref.finalize(service, watcher.stop)  # a mounted application gets no lifespan
+    if service.capture:
+        weakref.finalize(service, service.capture.stop)
     app.user_middleware = _middleware(service)  # inside FastAPI, so that what a user adds goes around it
     return app
 

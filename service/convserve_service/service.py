@@ -7,6 +7,7 @@ from pathlib import Path
 from prometheus_client.core import Metric
 
 from convserve.cpus import cpu_budget
+from convserve_service.capture.writer import CaptureWriter, capture_family
 from convserve_service.errors import RequestError
 from convserve_service.models.footprint import SESSION_COPIES
 from convserve_service.models.store import ModelStore
@@ -21,7 +22,7 @@ from convserve_service.scheduling.watchdog import Watchdog
 from convserve_service.settings import Settings
 from convserve_service.telemetry.access_log import AccessLog
 from convserve_service.telemetry.metrics import Metrics
-from convserve_service.telemetry.model_metrics import load_families, model_families
+from convserve_service.telemetry.model_metrics import live_family, load_families, model_families
 from convserve_service.telemetry.shared_counters import SharedCounters
 
 
@@ -57,12 +58,16 @@ class Service:
         self._connections_slot = connections_slot = counters.new_gauge()
         self.metrics.add_gauge("connections", "Connections, and gRPC calls.", lambda: counters.total(connections_slot))
         self.metrics.add_gauge("decode_bytes", "Memory reserved for decoding.", lambda: decoding.used)
-        self.access_log = AccessLog(self.metrics, self.tracing, settings.access_log)
+        self.capture = CaptureWriter(settings.capture, settings, counters) if settings.capture else None
+        self.keeps_records = settings.access_log or self.capture is not None
+        self.access_log = AccessLog(self.metrics, self.tracing, settings.access_log, self.keeps_records)
 
     def count_connections(self, count: int) -> None:
         self._counters.own[self._connections_slot] = count
 
     def flush(self) -> None:
+        if self.capture:
+            self.capture.flush()
         if self.tracing:
             self.tracing.flush()
 
@@ -80,7 +85,10 @@ class Service:
 
     def _model_families(self) -> Iterator[Metric]:
         yield from model_families({(model.name, model.version): model.metrics for model in self.store.every()})
-        yield from load_families(self.store.catalog.failed, self.store.catalog.failures)
+        catalog = self.store.catalog
+        yield from load_families(catalog.failed, catalog.failures)
+        yield live_family({(each.file.name, each.file.version): each.block in catalog.live for each in catalog.entries})
+        yield capture_family(self.capture)
 
 
 def _room_for_models(decoding: MemoryBudget, settings: Settings, planned_bytes: int, file_bytes: int) -> float:

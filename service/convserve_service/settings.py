@@ -1,5 +1,6 @@
 """Every option of the server. Each is a flag (`--max-body-mb`) and a variable (`CONVSERVE_MAX_BODY_MB`)."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any, Self
@@ -57,6 +58,10 @@ class Settings(BaseSettings):
     access_log: bool = Field(False, description="Log every request, not only those that fail on our side.")
     traces: bool = Field(False, description="Send OpenTelemetry traces to OTEL_EXPORTER_OTLP_ENDPOINT.")
 
+    capture: Path | None = Field(None, description="Keep the images that the model doubts in this folder, for review.")
+    capture_mb: float = Field(1000, gt=0, description="Disk for captures that are not yet reviewed. The oldest go.")
+    capture_share: float = Field(0.01, ge=0, le=1, description="Share of the other images that is kept, at random.")
+
     @field_validator("port", "grpc_port", mode="before")
     @classmethod
     def _not_a_service_link(cls, value: object) -> object:
@@ -74,6 +79,19 @@ class Settings(BaseSettings):
         if not re.fullmatch(r"[ -~]+", text := key.get_secret_value().strip()):
             raise ValueError("it must be one or more printable ASCII characters")
         return SecretStr(text)
+
+    @field_validator("capture", mode="before")
+    @classmethod
+    def _empty_is_off(cls, value: object) -> object:
+        """As a path, an empty variable would mean the working directory."""
+        return None if value == "" else value
+
+    @field_validator("capture")
+    @classmethod
+    def _can_be_a_folder(cls, path: Path | None) -> Path | None:
+        if path and os.path.isfile(path):  # noqa: PTH113  # Path.is_file raises where there is no permission
+            raise ValueError("it is a file; name a folder, which need not exist yet")
+        return path and path.absolute()
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
@@ -95,7 +113,8 @@ class Settings(BaseSettings):
                 raise SettingsError(cause) from None
             name = str(fault["loc"][0])
             where = flag(name) if name in options else ENV_PREFIX + name.upper()
-            value = "not valid" if name == "api_key" else repr(fault["input"])
+            given = fault["input"]
+            value = "not valid" if name == "api_key" else repr(str(given) if isinstance(given, Path) else given)
             raise SettingsError(f"{where} is {value}: {cause}") from None
         return settings.model_copy(update={"memory_mb": settings.memory_mb or memory_limit_mb()})
 

@@ -5,6 +5,7 @@ import json
 from urllib.parse import quote, quote_from_bytes, urlencode
 
 import numpy as np
+import orjson
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -183,3 +184,12 @@ def test_every_route_takes_text(server):
     assert server.post("/predict/batch", body).json["results"] == [{"predictions": expected}]
     assert server.post("/models/colours/explain", body).json["explained"]["label"] == expected[0]["label"]
     assert server.post("/predictions/colours", body).json == {each["label"]: each["probability"] for each in expected}
+
+
+def test_json_that_there_is_no_memory_to_parse_is_not_called_invalid(monkeypatch):
+    def fail(_):
+        raise orjson.JSONDecodeError("Not enough memory to allocate buffer for parsing", "", 0)
+
+    monkeypatch.setattr(orjson, "loads", fail)
+    with pytest.raises(MemoryError):
+        extract_image(json.dumps({"image": TEXT}).encode(), {}, Settings())

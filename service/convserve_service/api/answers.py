@@ -11,6 +11,7 @@ from convserve.runtime.outputs import Want
 from convserve_service.api.admission import classify, make_room
 from convserve_service.api.images import extract_image, extract_images
 from convserve_service.api.options import Options
+from convserve_service.api.records import decision_of, record_answers, record_model
 from convserve_service.api.responses import CHUNK_BYTES
 from convserve_service.api.uploads import SMALL_BODY, read_body
 from convserve_service.errors import RequestError
@@ -30,6 +31,8 @@ HeaderMap = dict[bytes, bytes]
 def admit(service: Service, model: ServedModel, scope: Scope) -> tuple[HeaderMap, Lease]:
     """The request's headers, and its lease, which the caller holds until the answer is sent."""
     headers = dict(scope["headers"])
+    if service.keeps_records:
+        record_model(model)
     return headers, make_room(service, model, int(headers.get(b"content-length", 0)))
 
 
@@ -40,6 +43,7 @@ async def answer_upload(
     receive: Receive,
     lease: Lease,
     top_k: int,
+    min_confidence: float | None = None,
     want: Want = Want.ANSWER,
 ) -> Answer:
     """For the request's one image."""
@@ -50,17 +54,29 @@ async def answer_upload(
         (outcome,) = await classify(service, model, [image], top_k, receive, want)
     if isinstance(outcome, ConvserveError):
         raise outcome
+    if service.keeps_records and want is Want.ANSWER:
+        record_answers(service, model, [image], [outcome], min_confidence)
     return outcome
 
 
 async def answer_uploads(
-    service: Service, model: ServedModel, headers: HeaderMap, receive: Receive, lease: Lease, top_k: int, want: Want
+    service: Service,
+    model: ServedModel,
+    headers: HeaderMap,
+    receive: Receive,
+    lease: Lease,
+    top_k: int,
+    min_confidence: float | None = None,
+    want: Want = Want.ANSWER,
 ) -> list[Outcome]:
     """The outcome of each of the request's images."""
     entries = extract_images(await read_body(receive, service.settings, lease), headers, service.settings)
     images = [entry for entry in entries if isinstance(entry, bytes)]
-    outcomes = iter(await answer_images(service, model, images, lease, top_k, want, receive) if images else ())
-    return [next(outcomes) if isinstance(entry, bytes) else entry for entry in entries]
+    answered = iter(await answer_images(service, model, images, lease, top_k, want, receive) if images else ())
+    outcomes = [next(answered) if isinstance(entry, bytes) else entry for entry in entries]
+    if service.keeps_records and want is Want.ANSWER:
+        record_answers(service, model, entries, outcomes, min_confidence)
+    return outcomes
 
 
 async def answer_images(
@@ -98,10 +114,6 @@ def ranking_of(model: ServedModel, answer: Answer, top_k: int) -> list[Predictio
     if top_k <= RANKED_IN_LANE:
         return answer[:top_k]  # a batch is ranked as far as any of its requests asks
     return model.classifier.rank(answer.probabilities[None], top_k)[0]
-
-
-def decision_of(model: ServedModel, answer: Answer, min_confidence: float | None) -> str | None:
-    return (answer if min_confidence is None else model.classifier.decide(answer, min_confidence)).decision
 
 
 def describe_answer(model: ServedModel, answer: Answer, options: Options, fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """From a request's body to encoded images. The body's content decides its form, whatever the content type says."""
 
 import re
+from typing import Any
 
 import orjson
 import pybase64
@@ -111,7 +112,7 @@ def _json_entries(body: bytes, content_type: bytes, max_images: int) -> list[obj
     if body.count(b",") > 2 * max_images + SPARE_FIELDS:
         raise too_many("too many JSON values (an image is one base64 string)", max_images)
     try:
-        document = orjson.loads(body.removeprefix(_BOM))
+        document = parse_json(body)
     except orjson.JSONDecodeError as error:
         raise RequestError("bad_request", f"the body is not an image, and not valid JSON: {error}") from None
     if isinstance(document, dict):
@@ -119,6 +120,16 @@ def _json_entries(body: bytes, content_type: bytes, max_images: int) -> list[obj
             raise RequestError("bad_request", 'a JSON body must be {"image": base64} or {"images": [base64, ...]}')
         document = document.get("images", document.get("image"))
     return document if isinstance(document, list) else [document]
+
+
+def parse_json(text: bytes) -> Any:
+    """orjson calls a text invalid when there is no memory to parse it, which is no fault of the client's."""
+    try:
+        return orjson.loads(text.removeprefix(_BOM))
+    except orjson.JSONDecodeError as error:
+        if "enough memory" in error.msg:
+            raise MemoryError from None
+        raise
 
 
 def _holds_image(content: bytes) -> bool:

@@ -26,7 +26,7 @@ async def predict(service: Service, scope: Scope, receive: Receive, send: Send, 
     model = service.store.get(name, options.version)
     headers, lease = admit(service, model, scope)
     with lease:
-        answer = await answer_upload(service, model, headers, receive, lease, options.top_k)
+        answer = await answer_upload(service, model, headers, receive, lease, options.top_k, options.min_confidence)
         fields = describe_answer(model, answer, options, {"model": model.name, "version": model.version})
         await send_body(send, orjson.dumps(fields))
 
@@ -36,7 +36,7 @@ async def predict_batch(service: Service, scope: Scope, receive: Receive, send: 
     model = service.store.get(name, options.version)
     headers, lease = admit(service, model, scope)
     with lease:
-        outcomes = await answer_uploads(service, model, headers, receive, lease, options.top_k, Want.ANSWER)
+        outcomes = await answer_uploads(service, model, headers, receive, lease, options.top_k, options.min_confidence)
         results = _results(model, outcomes, lambda answer: describe_answer(model, answer, options, {}))
         await send_pieces(send, results)
 
@@ -45,7 +45,7 @@ async def embed(service: Service, scope: Scope, receive: Receive, send: Send, na
     model = _embedding_model(service, scope, name)
     headers, lease = admit(service, model, scope)
     with lease:
-        answer = await answer_upload(service, model, headers, receive, lease, 1, Want.EMBEDDING)
+        answer = await answer_upload(service, model, headers, receive, lease, 1, want=Want.EMBEDDING)
         await send_body(send, to_json({"model": model.name, "version": model.version, "embedding": answer.embedding}))
 
 
@@ -53,7 +53,7 @@ async def embed_batch(service: Service, scope: Scope, receive: Receive, send: Se
     model = _embedding_model(service, scope, name)
     headers, lease = admit(service, model, scope)
     with lease:
-        outcomes = await answer_uploads(service, model, headers, receive, lease, 1, Want.EMBEDDING)
+        outcomes = await answer_uploads(service, model, headers, receive, lease, 1, want=Want.EMBEDDING)
         await send_pieces(send, _results(model, outcomes, lambda answer: {"embedding": answer.embedding}))
 
 

@@ -7,8 +7,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from convserve.errors import ConvserveError
-from convserve_service.api.answers import admit, answer_upload, decision_of, ranking_of
+from convserve_service.api.answers import admit, answer_upload, ranking_of
 from convserve_service.api.options import Options, parse_query
+from convserve_service.api.records import decision_of
 from convserve_service.api.responses import JSON, send_body
 from convserve_service.errors import HEADERS, status_of
 from convserve_service.service import Service
@@ -50,7 +51,7 @@ async def _predict(
     model = service.store.get(name, version)
     headers, lease = admit(service, model, scope)
     with lease:
-        answer = await answer_upload(service, model, headers, receive, lease, options.top_k)
+        answer = await answer_upload(service, model, headers, receive, lease, options.top_k, options.min_confidence)
         body: dict[str, float] = {}
         for found in ranking_of(model, answer, options.top_k):  # ImageNet has two classes called crane
             body[f"{found.label} ({found.index})" if found.label in body else found.label] = found.probability

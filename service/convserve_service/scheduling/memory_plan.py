@@ -18,6 +18,8 @@ CONNECTION_MB, TLS_CONNECTION_MB = 0.032, 0.1
 BODY_COPIES = 2  # while its images wait
 PARSING_COPIES = 3  # more, of the one body that a process is parsing
 LEAST_SPARE_MB = 48
+CAPTURE_MB = 32  # for the images that wait to be written, in all processes
+CAPTURE_INDEX_MB = 16  # in each process, while it makes room in a full capture folder
 _FELT = ("max_body_mb", "max_megapixels")  # the limits that a lone client can meet
 
 
@@ -42,7 +44,8 @@ def plan_memory(settings: Settings, entries: Sequence[Entry], cores: int, count:
         workers = count(cores)
         process_mb = max(entry.resident_mb for entry in entries) + LATER_MB
         process_mb += sum(serving_mb(entry.file.size, entry.engine, math.ceil(cores / workers)) for entry in entries)
-        return limit_mb - CODE_MB - BUFFERS_MB - workers * process_mb - cores * (max(images_mb) + SMALL_DECODE_MB)
+        fixed_mb = CODE_MB + BUFFERS_MB + (CAPTURE_MB + workers * CAPTURE_INDEX_MB if settings.capture else 0)
+        return limit_mb - fixed_mb - workers * process_mb - cores * (max(images_mb) + SMALL_DECODE_MB)
 
     opening_mb = 1.5 * max(entry.file.size for entry in entries) / 1e6  # a session takes more to open than to keep
     offered, wanted_mb = cores, max(LEAST_SPARE_MB, limit_mb / 5, opening_mb)

@@ -3,6 +3,7 @@
 import logging
 import random
 import re
+from contextvars import ContextVar
 from time import perf_counter
 from typing import TYPE_CHECKING, Self
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 _REQUEST_ID = re.compile(rb"[\w.:=-]{1,128}")
 
 logger = logging.getLogger("convserve")
+current_request: ContextVar["Observation"] = ContextVar("request")  # set only where the log `keeps_records`
 
 
 def request_id(headers: dict[bytes, bytes]) -> bytes:
@@ -27,8 +29,8 @@ def request_id(headers: dict[bytes, bytes]) -> bytes:
 class AccessLog:
     """Where requests are recorded. Without `log_all`, only those that fail on our side get a log line."""
 
-    def __init__(self, metrics: Metrics, tracing: "Tracing | None", log_all: bool) -> None:
-        self.routes, self.tracing, self.log_all = metrics.routes, tracing, log_all
+    def __init__(self, metrics: Metrics, tracing: "Tracing | None", log_all: bool, keeps_records: bool) -> None:
+        self.routes, self.tracing, self.log_all, self.keeps_records = metrics.routes, tracing, log_all, keeps_records
 
 
 class Observation:
@@ -37,13 +39,16 @@ class Observation:
     A block that raises is recorded under its error's HTTP status, and only a ConvserveError comes out of it.
     """
 
-    __slots__ = ("_log", "_method", "_span", "_started", "id", "route", "status")
+    __slots__ = ("_log", "_method", "_span", "_started", "fields", "id", "route", "status")
 
     def __init__(self, log: AccessLog, method: str, path: str, headers: dict[bytes, bytes]) -> None:
         self._log, self._method, self.route, self.status = log, method, path, CLIENT_GONE
         self.id, self._span = request_id(headers), None
         if log.tracing and log.routes.get(path, log.routes[OTHER]).kind not in ("probe", "scrape"):
             self._span = log.tracing.request(headers)  # probes and scrapes would drown the rest
+        if log.keeps_records:
+            self.fields: dict[str, object] = {}  # more for its log line
+            current_request.set(self)
 
     def __enter__(self) -> Self:
         if self._span:
@@ -72,6 +77,7 @@ class Observation:
                 "status": status,
                 "seconds": round(seconds, 6),
             }
+            fields |= self.fields if log.keeps_records else {}
             level = logging.ERROR if status == 500 else logging.INFO
             logger.log(level, "request", extra={"fields": fields}, exc_info=crash)
         if crash:

@@ -101,6 +101,15 @@ def model_families(models: Mapping[tuple[str, str], ModelMetrics]) -> Iterator[M
     yield from (info, stages, batches, confidence, reference, answers, decisions, unknown, embeddings, rejected)
 
 
+def live_family(is_live: Mapping[tuple[str, str], bool]) -> Metric:
+    family = GaugeMetricFamily(
+        "convserve_model_live", "1 for the version that answers by default, 0 if staged.", labels=("model", "version")
+    )
+    for model, live in is_live.items():
+        family.add_metric(model, live)
+    return family
+
+
 def load_families(failed: Iterable[tuple[str, str]], failures: int) -> Iterator[Metric]:
     files = GaugeMetricFamily(
         "convserve_model_load_failed", "Files that cannot be served.", labels=("model", "version")

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from convserve_service.api.admission import make_room
+from convserve_service.api.records import record_model
 from convserve_service.errors import RequestError
 from convserve_service.protocols.v2 import messages
 from convserve_service.protocols.v2.outputs import RequestedOutput
@@ -20,6 +21,8 @@ class Call(NamedTuple):
 async def _infer(service: Service, request: Any, lease: Lease) -> messages.Message:
     """The caller holds `lease` until the reply has been sent."""
     model = service.store.get(request.model_name, request.model_version)
+    if service.keeps_records:
+        record_model(model)
     given = messages.only_input(request.inputs)
     typed = given.contents.bytes_contents or given.contents.uint_contents
     data = next(iter(request.raw_input_contents), typed)

@@ -12,9 +12,11 @@ from convserve.errors import ConvserveError
 from convserve.imaging.decode import check_size
 from convserve.model.card import INPUT_NAME, OUTPUT_NAME
 from convserve.runtime.answer import Answer
+from convserve.runtime.outputs import Want
 from convserve_service.api.answers import answer_images
 from convserve_service.api.images import SPARE_FIELDS, Entry, as_file, too_many
 from convserve_service.api.options import parse_min_confidence, refuse_slips
+from convserve_service.api.records import record_answers
 from convserve_service.errors import RequestError
 from convserve_service.models.served_model import ServedModel
 from convserve_service.protocols.v2.outputs import (
@@ -60,10 +62,13 @@ async def infer(
     images = _images(request.tensor, model, service.settings)
     top_k, size = max(1, *(output.classes for output in outputs)), len(images) * written_bytes(model, outputs)
     answers: list[Answer] = []
-    for outcome in await answer_images(service, model, images, lease, top_k, want_of(outputs), receive, size):
+    want = want_of(outputs)
+    for outcome in await answer_images(service, model, images, lease, top_k, want, receive, size):
         if isinstance(outcome, ConvserveError):
             raise RequestError(outcome.code, f"image {len(answers)}: {outcome}")
         answers.append(outcome)
+    if service.keeps_records and want is not Want.EMBEDDING:
+        record_answers(service, model, images, answers, request.min_confidence)
     return [await write_output(model, answers, output, request.min_confidence) for output in outputs]
 
 

@@ -13,7 +13,8 @@ import orjson
 from convserve.model.card import EMBEDDING_NAME, OUTPUT_NAME
 from convserve.runtime.answer import Answer
 from convserve.runtime.outputs import Want
-from convserve_service.api.answers import decision_of, ranking_of
+from convserve_service.api.answers import ranking_of
+from convserve_service.api.records import decision_of
 from convserve_service.api.responses import CHUNK_BYTES, to_json
 from convserve_service.errors import RequestError
 from convserve_service.models.served_model import ServedModel

@@ -8,7 +8,7 @@ import orjson
 from starlette.types import Receive, Scope, Send
 
 from convserve_service.api.answers import admit
-from convserve_service.api.images import from_base64
+from convserve_service.api.images import from_base64, parse_json
 from convserve_service.api.options import parse_query
 from convserve_service.api.responses import JSON, send_body
 from convserve_service.api.uploads import check_length, read_body
@@ -78,7 +78,7 @@ def _parse(body: bytes, json_length: bytes | None, settings: Settings) -> messag
             "body_too_large", f"the JSON has over {MAX_JSON_VALUES:,} values; send the tensor as binary data"
         )
     try:
-        message = orjson.loads(body[:split].removeprefix(b"\xef\xbb\xbf"))
+        message = parse_json(body[:split])
         given, parameters = messages.only_input(message["inputs"]), message.get("parameters") or {}
         binary = bool(parameters.get("binary_data_output"))
         outputs = [_requested(output, binary) for output in messages.few(message.get("outputs") or (), "outputs")]

@@ -1,0 +1,1 @@
+"""Keeping images for a person to review: `serve --capture`."""
