@@ -177,6 +177,15 @@ def test_what_waits_for_a_disk_that_hangs_is_bounded(model, tmp_path, size, most
     assert (service.capture.outcomes()["kept"], sum(service.capture.outcomes().values())) == (1, most + 10)
 
 
+@pytest.mark.parametrize("size", [0, 1_000_000])
+def test_the_random_share_leaves_room_for_doubtful_images(model, tmp_path, size):
+    with capturing(model, tmp_path, capture_share=1) as (_, offer), filelock.FileLock(tmp_path / ".lock"):
+        for image in [SURE + bytes(size)] * 2 * writer.MOST_WAITING:
+            offer(image, "accept")
+        offer(GREY + bytes(size), "unknown")
+    assert [line["decision"] for line in lines_in(tmp_path)] == ["accept", "unknown"]
+
+
 @pytest.mark.parametrize("full_at", [b"PNG", b'"file"'])
 def test_a_full_disk_leaves_nothing_half_written_and_is_logged_once(model, tmp_path, monkeypatch, caplog, full_at):
     def write_half(file, content, really=capture_folder._write_all):
@@ -186,6 +195,7 @@ def test_a_full_disk_leaves_nothing_half_written_and_is_logged_once(model, tmp_p
         really(file, content)
 
     full = threading.Event()
+    monkeypatch.setattr(writer, "REPORT_EVERY_S", 1e9)
     monkeypatch.setattr(capture_folder, "_write_all", write_half)
     with capturing(model, tmp_path) as (service, offer):
         offer(unsure(0))
@@ -197,8 +207,11 @@ def test_a_full_disk_leaves_nothing_half_written_and_is_logged_once(model, tmp_p
         assert (contents_in(tmp_path), (tmp_path / ".draft").exists()) == ([unsure(0)], False)
         full.clear()
         offer(unsure(1))
+        service.flush()
+        full.set()
+        offer(unsure(2))
     assert contents_in(tmp_path) == [unsure(0), unsure(1)]
-    assert (service.capture.outcomes()["failed"], sum("No space left" in line for line in caplog.messages)) == (2, 1)
+    assert (service.capture.outcomes()["failed"], sum("No space left" in line for line in caplog.messages)) == (3, 1)
 
 
 def test_a_folder_that_cannot_be_made_fails_no_request(model, tmp_path):

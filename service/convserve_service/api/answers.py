@@ -31,7 +31,7 @@ HeaderMap = dict[bytes, bytes]
 def admit(service: Service, model: ServedModel, scope: Scope) -> tuple[HeaderMap, Lease]:
     """The request's headers, and its lease, which the caller holds until the answer is sent."""
     headers = dict(scope["headers"])
-    if service.keeps_records:
+    if service.access_log.log_all:
         record_model(model)
     return headers, make_room(service, model, int(headers.get(b"content-length", 0)))
 

@@ -11,7 +11,7 @@ from convserve_service.telemetry.access_log import current_request
 
 
 def record_model(model: ServedModel) -> None:
-    """Like `record_answers`, it is only for a service that `keeps_records`."""
+    """Only for a service that logs every request."""
     current_request.get().fields.update(model=model.name, version=model.version)
 
 
@@ -22,6 +22,7 @@ def record_answers(
     outcomes: Sequence[Outcome],
     min_confidence: float | None,
 ) -> None:
+    """Only for a service that `keeps_records`."""
     request, rows = current_request.get(), list[tuple[object, object, object]]()
     for image, outcome in zip(images, outcomes, strict=True):
         if isinstance(outcome, Answer) and not isinstance(image, RequestError):

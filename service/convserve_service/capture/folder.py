@@ -99,10 +99,9 @@ class CaptureFolder:
     def _tidy(self, needed: int) -> None:
         """Write the log anew from the files that are there, less the oldest guesses if `needed` bytes would not fit."""
         self.close()
-        lines = self._lines()
-        most_bytes, most_guesses = (self._limit_bytes * LOW_WATER, MOST_GUESSES * LOW_WATER)
+        most_bytes, most_guesses = self._limit_bytes * LOW_WATER, MOST_GUESSES * LOW_WATER
         kept, classes, guesses = list[Line](), set[Path](), 0
-        for line in reversed(lines):
+        for line in reversed(self._lines()):
             if _is_ours(file := Path(line["file"])):
                 guesses += 1
                 needed += _cost(line) + FOLDER_BYTES * (file.parent not in classes)
@@ -114,7 +113,10 @@ class CaptureFolder:
         for folder in list(self._root.glob(f"*/{GUESSED}/*/")):
             if _remove_if_empty(folder):
                 _remove_if_empty(folder.parent.with_name(REVIEWED) / folder.name)
-        self._write(self._root / LOG, b"".join(map(_text, reversed(kept))))
+        text = bytearray()  # not a join, as each of orjson's results holds a buffer of several kB
+        while kept:
+            text += _text(kept.pop())
+        self._write(self._root / LOG, bytes(text))
         self._catch_up()
 
     def _lines(self) -> list[Line]:
@@ -134,6 +136,7 @@ class CaptureFolder:
                     status, digest = Path(folder, name).stat(), digest_in(name)
                     file = (place / name).as_posix().encode(errors="replace").decode()
                     line = logged.get(digest, {}) | {"file": file, "bytes": status.st_size}
+                    logged[digest] = line  # which frees the old one
                     found.append(((order.get(digest, -1), status.st_mtime), line))
         return [line for _, line in sorted(found, key=lambda each: each[0])]
 

@@ -32,8 +32,9 @@ MOST_IN_TURN = 64  # so that the other processes get theirs
 GATHER_S = 0.05  # before a turn; waking for each image would cost more than writing it
 # When the model doubts everything, writing it all would take the cores from the answers. So after a burst the thread
 # rests for long enough to keep to its share of one core, and the images that then find no room are dropped.
-CPU_SHARE, BURST_CPU_S = 0.02, 0.5
+CPU_SHARE, BURST_CPU_S = 0.02, 0.25
 FLUSH_S = 5.0
+REPORT_EVERY_S = 60.0
 OUTCOMES = ("kept", "duplicate", "dropped", "failed")
 _SUFFIXES = {"JPEG": ".jpg", "HEIF": ".heic"}
 
@@ -63,15 +64,17 @@ class CaptureWriter:
         # Not the uploads' budget, or a disk that hangs would have requests refused.
         self._budget = MemoryBudget(counters, CAPTURE_MB, "capture")
         self._waiting: queue.SimpleQueue[_Waiting | None] = queue.SimpleQueue()  # None only wakes the thread
-        self._stopping, self._failing = threading.Event(), False
+        self._stopping, self._reported_at = threading.Event(), -math.inf
         self._start()
 
     def offer(self, model: ServedModel, image: Input, answer: Answer, decision: str | None, request_id: bytes) -> None:
         """On the event loop. `decision` is the one that the client gets."""
-        if decision in (None, "accept") and random.random() >= self._share:
+        doubted = decision in ("review", "unknown")
+        if not doubted and random.random() >= self._share:
             return None
         size = len(image) if isinstance(image, bytes) else image.nbytes
-        if self._waiting.qsize() >= MOST_WAITING or size > self._budget.limit:
+        room = 1 if doubted else 0.5  # at a high rate, the random share alone would fill the queue
+        if self._waiting.qsize() >= room * MOST_WAITING or self._budget.used + size > room * self._budget.limit:
             return self._count("dropped")
         try:
             self._budget.take(size)
@@ -158,17 +161,14 @@ class CaptureWriter:
         except OSError as error:
             self._report(error)
             return "failed"
-        if is_new and self._failing:
-            self._failing = False
-            logger.info("images are being captured again")
         return "kept" if is_new else "duplicate"
 
     def _report(self, error: Exception) -> None:
-        """Once for each outage."""
-        if not self._failing:
+        """Not once for each outage, as on a disk that is nearly full every large image is one."""
+        if time.monotonic() >= self._reported_at + REPORT_EVERY_S:
+            self._reported_at = time.monotonic()
             cause = None if isinstance(error, OSError | MemoryError) else error
             logger.error("images cannot be captured in %s, and serving goes on: %s", self._root, error, exc_info=cause)
-        self._failing = True
 
 
 def capture_family(writer: CaptureWriter | None) -> Metric:

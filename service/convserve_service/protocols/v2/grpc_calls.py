@@ -21,7 +21,7 @@ class Call(NamedTuple):
 async def _infer(service: Service, request: Any, lease: Lease) -> messages.Message:
     """The caller holds `lease` until the reply has been sent."""
     model = service.store.get(request.model_name, request.model_version)
-    if service.keeps_records:
+    if service.access_log.log_all:
         record_model(model)
     given = messages.only_input(request.inputs)
     typed = given.contents.bytes_contents or given.contents.uint_contents
