@@ -1,18 +1,23 @@
 import csv
+import functools
 import io
 import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
+import tarfile
 import tracemalloc
 
+import numpy as np
 import pytest
 import typer
 
 from convserve.backfill.formats import JsonLines
 from convserve.backfill.table import open_table
 from convserve.cli.predict import command
+from convserve.datasets.archives import _members
 from convserve.datasets.file_lists import FileList, read_paths
 from convserve.datasets.scratch import scratch_database
 from convserve.errors import ConvserveError, DataError
@@ -111,6 +116,21 @@ import convserve.__main__"""
     assert sorted((here / row["path"]).resolve() for row in rows(out)) == expected
 
 
+def test_a_full_disk_is_one_line_and_the_run_can_go_on(colours, here):
+    paint, out = colour_folders(here / "paint"), here / "t.csv"
+    little_room = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (500, 500))
+    (line,) = convserve("predict", colours, paint, "--out", out, status=1, preexec_fn=little_room).stderr.splitlines()
+    assert line.startswith("error: t.csv: File too large; free some space")
+    command(colours, [paint], out=out, resume=True)
+    assert [row["path"] for row in rows(out)] == sorted(map(str, paint.glob("*/*")))
+
+
+def test_embeddings_are_in_step_with_the_rows(here):
+    model = colour_model(here / "m.onnx", features=True)
+    command(model, [colour_folders(here / "paint", each=1)] * 2, out=here / "t.csv", embeddings=here / "e.npy")
+    assert np.load("e.npy").argmax(axis=1).tolist() == [int(row["index"]) for row in rows(here / "t.csv")] == [2, 1, 0]
+
+
 def test_a_failure_stays_counted_until_its_row_is_deleted(colours, here):
     colour_folders(here / "paint", each=1)
     (late := here / "paint/red/late.png").touch()
@@ -186,15 +206,19 @@ def test_a_long_list_loses_no_name_and_an_image_is_no_list():
             list(read_paths(io.BufferedReader(io.BytesIO(plain("red", format=format)))))
 
 
-def test_the_names_of_a_large_folder_are_not_held_in_memory(here):
+def test_the_names_in_a_large_folder_or_tar_are_not_held_in_memory(here):
+    names = [f"{number:090}.png" for number in range(4_000)]  # 0.6 MB as strings
     (here / "flat").mkdir()
-    (here / "one").touch()
-    for number in range(20_000):
-        os.link("one", f"flat/{number:0200}.png")
+    with tarfile.open("flat.tar", "w") as tar:
+        for name in names:
+            (here / "flat" / name).touch()
+            tar.addfile(tarfile.TarInfo(name))
     tracemalloc.start()
-    with scratch_database() as database:
-        files = FileList(database, ["flat"], unique=True)
-        peak = tracemalloc.get_traced_memory()[1]
+    try:
+        with scratch_database() as database:
+            files = FileList(database, ["flat"], unique=True)
+            assert tracemalloc.get_traced_memory()[1] < 100_000
+            assert max(tracemalloc.get_traced_memory()[0] for _ in _members(here / "flat.tar")) < 400_000
+            assert list(files.names()) == [f"flat/{name}" for name in names]
+    finally:
         tracemalloc.stop()
-        assert list(files.names()) == [f"flat/{number:0200}.png" for number in range(20_000)]
-    assert peak < 500_000  # the names alone are 4 MB

@@ -23,16 +23,14 @@ def write_page(path: Path, result: Comparison, samples: Sequence[Sample], rule: 
         caption += "" if change.truth is None else f"; labelled {formatting.joined(change.truth)}"
         return by_path[change.path], formatting.answer(result, change.new, change.new_probability), caption
 
-    sections = [
-        Section("Models", [Table(*formatting.model_rows(result))]),
-        Section("Classes", [Table(*formatting.class_rows(result, formatting.classes_in_play(result)))]),
-    ]
+    sections = [Section("Models", [Table(*formatting.model_rows(result))])]
     for effect, title in _TITLES.items():
         if changes := [each for each in result.changes if each.effect == effect]:
             shown = changes[:MOST_THUMBNAILS]
             caption = f"{len(shown):,} of {len(changes):,}, as the new model sees them, with its surest first."
             title = "Other changed answers" if effect is None and result.accuracy else title
             sections.append(Section(title, [caption, gallery(rule, map(captioned, shown))]))
+    sections.append(Section("Classes", [Table(*formatting.class_rows(result, formatting.classes_in_play(result)))]))
     if result.unreadable:
         sections.append(Section("Unreadable files", [Table(("File", "Cause"), list(result.unreadable.items()))]))
     findings = formatting.findings(result)
