@@ -174,3 +174,17 @@ def test_camera_photos_are_half_a_grey_level_from_a_full_decode(real_data, optio
     monkeypatch.setattr(preprocess, "HEADROOM", 100)
     assert len(files) == 6
     assert np.abs(shrunk - [to_pixels(file, rule) for file in files]).mean() < 0.6
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize("orientation", [None, 6])
+def test_a_jpeg_that_has_the_models_size_gives_what_a_person_sees(mode, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation or 1
+    data = encode(scene(32, 32).convert(mode), "JPEG", **({"exif": exif} if orientation else {}))
+    rule = ResizeRule(height=32, width=32)
+    assert np.array_equal(to_pixels(data, rule), read_image(data))
+    with pytest.raises(ImageError, match="truncated or damaged"):
+        to_pixels(data[:-40], rule)
+    with pytest.raises(ImageError, match="--max-megapixels"):
+        to_pixels(data, rule, max_megapixels=0.001)

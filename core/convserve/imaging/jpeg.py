@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 _PROGRESSIVE, _END_OF_IMAGE, _START_OF_SCAN, _QUANTISATION, _EXIF, _ICC_PROFILE = 0xC2, 0xD9, 0xDA, 0xDB, 0xE1, 0xE2
 _MAX_SEGMENTS = 64  # ordinary files have about ten, and progressive ones thirty; the limit bounds the Python loops
+_TINY_BYTES = 16_384
 _COLOUR_SPACES = {"YCbCr": "RGB", "Gray": "GRAY"}
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # other than a restart, which is part of a scan
 
@@ -55,13 +56,24 @@ def read_header(data: bytes) -> Header | None:
 
 def is_tiny(data: bytes) -> bool:
     """Whether this is a JPEG that is sure to decode in well under a millisecond."""
-    if len(data) > 16_384 or b"ICC_PROFILE" in data:
+    if len(data) > _TINY_BYTES or b"ICC_PROFILE" in data:
         return False
     try:
         height, width, _, _ = simplejpeg.decode_jpeg_header(data)
     except (LookupError, ValueError):
         return False
     return bool(height * width <= 128 * 128)
+
+
+def decode_if_ready(data: bytes, shape: tuple[int, int, int]) -> NDArray[np.uint8] | None:
+    """The pixels of a tiny colour JPEG that has this shape as it is, and no metadata that could turn or tint it."""
+    if len(data) > _TINY_BYTES or b"Exif" in data or b"ICC_PROFILE" in data:
+        return None
+    try:
+        height, width, stored, _ = simplejpeg.decode_jpeg_header(data)
+        return simplejpeg.decode_jpeg(data, "RGB") if (height, width, 3) == shape and stored == "YCbCr" else None
+    except (LookupError, ValueError):
+        return None
 
 
 def decode(data: bytes, header: Header, shrink: int) -> NDArray[np.uint8] | None:

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from convserve.errors import ImageError, UnsupportedImageError
+from convserve.imaging import jpeg
 from convserve.imaging.decode import MAX_MEGAPIXELS, Decoded, Pixels, Reserve, Size, decode, from_pillow
 from convserve.imaging.resize import resize
 from convserve.model.card import ResizeRule
@@ -35,6 +36,9 @@ def to_pixels(
     source: ImageSource, rule: ResizeRule, max_megapixels: float = MAX_MEGAPIXELS, reserve: Reserve | None = None
 ) -> Pixels:
     """uint8 [height, width, channels] of the image as a person sees it. Raises ImageError if there is none."""
+    uncropped = rule.crop_fraction == 1 and rule.width * rule.height <= max_megapixels * 1e6
+    if uncropped and isinstance(source, bytes) and (ready := jpeg.decode_if_ready(source, rule.shape)) is not None:
+        return ready  # at this size, the steps below would add a third to the time
     scale = HEADROOM / rule.crop_fraction
     decoded = _decode(source, (rule.width * scale, rule.height * scale), max_megapixels, reserve)
     transpose, mirror, flip = decoded.orientation
