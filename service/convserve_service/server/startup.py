@@ -10,7 +10,7 @@ from pathlib import Path
 
 from convserve.cpus import cpu_budget
 from convserve.runtime.classifier import BUNDLED_MODEL
-from convserve.runtime.memory import keep_freed_memory
+from convserve.runtime.memory import keep_freed_memory, limit_heaps
 from convserve.terminal import printable
 from convserve_service.models.store import Catalog
 from convserve_service.server.http_server import GRPC, HttpServer
@@ -19,6 +19,7 @@ from convserve_service.settings import Settings, SettingsError
 from convserve_service.telemetry.json_logs import log_as_json
 
 BACKLOG = 4096
+MB_FOR_EACH_HEAP = 2000
 SAMPLE_IMAGE = BUNDLED_MODEL.with_name("sample.jpg")
 
 
@@ -26,6 +27,8 @@ def serve(paths: Sequence[Path], settings: Settings) -> None:
     """Serve until SIGTERM or Ctrl-C. Whatever would stop it from starting raises a ConvserveError."""
     log_as_json()
     keep_freed_memory()
+    if settings.memory_mb:
+        limit_heaps(max(1, int(settings.memory_mb / MB_FOR_EACH_HEAP)))
     cores, can_fork = settings.cores or cpu_budget(), sys.platform == "linux"
     if (settings.workers or 1) > 1 and not can_fork:
         raise SettingsError(f"--workers is {settings.workers}, but more than 1 needs Linux")
