@@ -4,7 +4,6 @@ import base64
 import collections
 import json
 import os
-import resource
 import subprocess
 import sys
 import threading
@@ -20,6 +19,7 @@ from kit import colour_model, encode, multipart, plain, scene, serving
 from service.protocols.test_grpc import outcome, request
 from service.test_faults import workers_of
 from service.test_large_answers import wide_model
+from service.test_soak import peak_memory_mb
 
 pytestmark = pytest.mark.soak
 
@@ -56,11 +56,10 @@ def memory_mb(pids):
 
 
 def enforce_cap(server, pids, stop):
-    """Gives the peak. The kernel holds each process to the cap, and if their sum passes it the server is killed."""
-    for pid in pids:
-        resident, shared, _, _, data = map(int, Path(f"/proc/{pid}/statm").read_text().split()[1:6])
-        untouched = (data - resident + shared) * 4096  # such as threads' stacks, which a container does not count
-        resource.prlimit(pid, resource.RLIMIT_DATA, (CAP_MB * 10**6 + untouched,) * 2)
+    """Gives the peak. Past the cap the server is killed, as it would be in a container.
+
+    RLIMIT_DATA will not do. It counts pages that are never touched, and libwebp alone reserves 600 MB of those.
+    """
     peak_mb = 0
     while not stop.wait(0.01):
         if (peak_mb := max(peak_mb, memory_mb(pids))) > CAP_MB:
@@ -119,6 +118,7 @@ def test_chaos(resnet18, bodies, tmp_path, workers):
                 settled_mb.append(memory_mb(pids))
         finally:
             stop.set()
+        highest_mb = max(map(peak_memory_mb, pids))  # the kernel's own record, which misses no moment
         held = [server.metric(f"convserve_{name}") for name in ("upload_bytes", "decode_bytes", "queue_depth")]
         failures, same_workers = server.metric("convserve_requests_total", status="500"), workers_of(server) == pids[1:]
 
@@ -140,7 +140,7 @@ def test_chaos(resnet18, bodies, tmp_path, workers):
     assert sum(served) >= 0.99 * len(served)
     assert sum(answered) >= 0.95 * len(answered)
     assert set(bad["refused_early"]) == {"404"}
-    assert peak.result() < CAP_MB
+    assert max(peak.result(), highest_mb) < CAP_MB
     assert settled_mb[1] < 1.1 * settled_mb[0]
     assert (held, failures, same_workers) == ([0, 0, 0], 0, True)
     assert '"level": "error"' not in (tmp_path / "log").read_text()

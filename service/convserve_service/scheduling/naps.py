@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from convserve_service.scheduling.clock import Clock
 
-NAP_S = 0.01  # less the time that the loop has been awake, so a loop that is busy never naps
+NAP_S = 0.008  # less the time that the loop has been awake, so a loop that is busy never naps
 
 
 class Naps:

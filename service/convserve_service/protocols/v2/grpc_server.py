@@ -1,6 +1,7 @@
 """The gRPC server, on the HTTP server's event loop and with its key, limits and metrics. Needs the `grpc` extra."""
 
 import asyncio
+import contextlib
 import functools
 import os
 from collections.abc import AsyncIterator
@@ -14,7 +15,7 @@ from google.protobuf.wrappers_pb2 import Int32Value, StringValue
 
 from convserve.errors import ConvserveError
 from convserve_service.api.auth import check_key
-from convserve_service.errors import RequestError, status_of
+from convserve_service.errors import OutOfMemoryError, RequestError, status_of
 from convserve_service.protocols.v2 import messages
 from convserve_service.protocols.v2.grpc_calls import CALLS
 from convserve_service.protocols.v2.grpc_schema import REQUESTS, RESPONSES, SERVICE
@@ -35,6 +36,7 @@ _CODES = {
     500: grpc.StatusCode.INTERNAL,
     503: grpc.StatusCode.RESOURCE_EXHAUSTED,  # not UNAVAILABLE, which clients retry at once, adding to the load
 }
+_OUT_OF_MEMORY = _CODES[503], str(OutOfMemoryError())
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
@@ -79,6 +81,8 @@ class GrpcServer:
             return await self._answer(name, await context.read(), context)
         except ConvserveError as error:
             refusal = code_of(error), str(error)
+        except MemoryError:
+            refusal = _OUT_OF_MEMORY
         await context.abort(*refusal)
 
     async def _stream(self, _: object, context: Context) -> None:
@@ -87,10 +91,13 @@ class GrpcServer:
             self._authorise(STREAM, context)
         except ConvserveError as error:
             await context.abort(code_of(error), str(error))
-        while isinstance(data := await context.read(), bytes):
-            answering = self._answer(STREAM, data, context)
-            del data
-            await context.write(await answering)
+        with contextlib.suppress(MemoryError):
+            while isinstance(data := await context.read(), bytes):
+                answering = self._answer(STREAM, data, context)
+                del data
+                await context.write(await answering)
+            return
+        await context.abort(*_OUT_OF_MEMORY)
 
     async def _answer(self, name: str, data: object, context: Context) -> bytes:
         """In a stream, a request that fails gets an error message, and the stream goes on."""
