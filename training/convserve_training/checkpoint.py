@@ -14,10 +14,11 @@ from convserve.model.card import ModelCard
 from convserve_export.from_torch.source import TorchSource
 from convserve_training.networks import family_of
 from convserve_training.networks.family import Family
+from convserve_training.optim.temperature import Score
 from convserve_training.recipe import Recipe
 
 FILE_NAME = "checkpoint.pt"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 lacks `groups`, `second` and some of the recipe
 
 Weights = dict[str, Tensor]
 
@@ -29,6 +30,11 @@ class Epoch(BaseModel, frozen=True):
     val_loss: float  # at the temperature where it is least
     temperature: float
     seconds: float
+
+    @classmethod
+    def of(cls, number: int, loss: float | None, result: Score, seconds: float) -> Self:
+        scores = {"val_top1": result.top1, "val_loss": result.loss, "temperature": result.temperature}
+        return cls(number=number, loss=loss, seconds=seconds, **scores)
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,8 @@ class Checkpoint:
     optimisers: list[dict[str, Any]] = field(default_factory=list)  # state dicts, the loss scaler's last
     kept: int = -1  # the entry of `history` that is exported
     kept_weights: Weights | None = None  # its weights, once `weights` have moved on from them
+    groups: list[int] | None = None  # of near-duplicates, for each image of the train split
+    second: "Checkpoint | None" = None  # the larger network that answers where this one is unsure
 
     @property
     def epochs_done(self) -> int:
@@ -50,11 +58,11 @@ class Checkpoint:
 
     @property
     def family(self) -> Family:
-        return family_of(self.recipe.arch, self.recipe.pretrained)
+        return family_of(self.recipe.arch, self.recipe.pretrained, self.recipe.depths)
 
     def network(self, weights: Weights | None = None) -> nn.Sequential:
         """A new network, with these weights or else the latest."""
-        network = family_of(self.recipe.arch).build(self.card.resize, len(self.card.labels))
+        network = family_of(self.recipe.arch, depths=self.recipe.depths).build(self.card.resize, len(self.card.labels))
         try:
             network.load_state_dict(weights or self.weights)
         except RuntimeError as error:
@@ -82,6 +90,8 @@ class Checkpoint:
             "optimisers": self.optimisers,
             "kept": self.kept,
             "kept_weights": self.kept_weights,
+            "groups": self.groups,
+            "second": self.second and self.second.contents(),
         }
 
     @classmethod
@@ -89,7 +99,8 @@ class Checkpoint:
         recipe, card = Recipe(**contents["recipe"]), ModelCard(**contents["card"])
         history = tuple(Epoch(**epoch) for epoch in contents["history"])
         rest = {name: contents[name] for name in ("progress", "optimisers", "kept", "kept_weights")}
-        return cls(recipe, card, contents["network"], history, **rest)
+        second = cls.of(contents["second"]) if contents.get("second") else None
+        return cls(recipe, card, contents["network"], history, **rest, groups=contents.get("groups"), second=second)
 
     def save(self, run: Path) -> None:
         # Through a file object, a full disk is an OSError that names its cause.
@@ -103,7 +114,7 @@ class Checkpoint:
             raise DataError(f"{run} has no {FILE_NAME}; give a folder that `convserve train --out` made")
         try:
             contents = torch.load(path, map_location="cpu", weights_only=True)
-            if (version := contents["format_version"]) != FORMAT_VERSION:
+            if (version := contents["format_version"]) not in range(1, FORMAT_VERSION + 1):
                 raise DataError(f"{path} has format version {version}, not {FORMAT_VERSION}; upgrade convserve")
             return cls.of(contents)
         except ConvserveError:
@@ -118,5 +129,6 @@ def weights_of(network: nn.Module) -> Weights:
 
 
 def load_source(run: Path) -> TorchSource:
-    """What `convserve export RUN` calls, through an entry point."""
-    return Checkpoint.load(run).source()
+    """What `convserve export RUN` calls, through an entry point. Of two networks it gives the larger."""
+    checkpoint = Checkpoint.load(run)
+    return (checkpoint.second or checkpoint).source()

@@ -2,21 +2,21 @@
 
 import math
 import shlex
-import time
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 import typer
 
-from convserve.errors import ConvserveError
+from convserve.cli.options import DataArgument
 from convserve.runtime.memory import keep_all_freed_memory
 from convserve.terminal import printable
 from convserve_export.size import parse_size
-from convserve_training.config import Precision, TrainOptions
+from convserve_training.api import train
+from convserve_training.config import Precision, Preference, Resize, TorchDevice
 
 _ARCH_HELP = (
     "small, medium, lenet, alexnet, linear, mlp, hog, any timm name, or layers such as 'conv 5x5x16, pool, conv, pool, "
-    "dense'. Default: small (grey) or medium (colour) for images up to 64 px, else a pretrained ViT-S."
+    "dense'. Default: small (grey) or medium (colour) for images up to 64 px, else pretrained networks, by --prefer."
 )
 
 
@@ -27,20 +27,31 @@ def _positive(value: float | None) -> float | None:
 
 
 def command(
-    data: Annotated[
-        Path, typer.Argument(help="Class folders, splits of them, a CSV of paths and labels, cifar10 or fashion-mnist.")
-    ],
+    data: DataArgument,
     out: Annotated[
         Path, typer.Option(file_okay=False, help="The folder for model.onnx, checkpoint.pt and report.html.")
     ],
     class_depth: Annotated[
         int | None, typer.Option(min=1, help="The level of folders under DATA that names the classes.")
     ] = None,
+    multi_label: Annotated[
+        bool | None,
+        typer.Option(
+            "--multi-label/--single-label", help="Whether an image may have several labels. Default: as DATA shows."
+        ),
+    ] = None,
     arch: Annotated[str | None, typer.Option(help=_ARCH_HELP)] = None,
+    prefer: Annotated[
+        Preference | None,
+        typer.Option(help="speed (default): the fastest model that is as accurate as the best. accuracy: the best."),
+    ] = None,
     pretrained: Annotated[
         bool | None, typer.Option("--pretrained/--from-scratch", help="Default: pretrained, for a timm name.")
     ] = None,
     size: Annotated[str | None, typer.Option(metavar="N|WxH", help="The network's input size, in pixels.")] = None,
+    resize: Annotated[
+        Resize | None, typer.Option(help="How an image gets that size. stretch (default) and pad keep all of it.")
+    ] = None,
     epochs: Annotated[int | None, typer.Option(min=0, help="0 fits only the head of a pretrained network.")] = None,
     minutes: Annotated[
         float | None, typer.Option(callback=_positive, help="Fit the schedule so that the command takes this long.")
@@ -51,28 +62,21 @@ def command(
         bool | None, typer.Option("--flip/--no-flip", help="Also train on mirror images (default). Bad for text.")
     ] = None,
     precision: Annotated[Precision | None, typer.Option(help="Default: 16 bits where the hardware has them.")] = None,
+    target: Annotated[
+        float | None, typer.Option(help="The precision that accepted answers must have. Default: 0.99.")
+    ] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**31, help="Default: 0.")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Go on from the run's checkpoint, if it has one.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the run that is in --out.")] = False,
-    device: Annotated[Literal["auto", "cpu", "cuda"], typer.Option(help="auto takes a GPU if there is one.")] = "auto",
+    device: Annotated[TorchDevice, typer.Option(help="auto takes a GPU if there is one.")] = "auto",
 ) -> None:
     """Train a classifier, and leave a model file that is ready to serve and a report on it.
 
     What is not given is chosen from the data, and printed. For several GPUs or machines, start it with torchrun:
     torchrun --nproc-per-node 4 -m convserve train DATA --out RUN
     """
-    started = time.monotonic()
-    if resume and overwrite:
-        raise ConvserveError("choose one of --resume and --overwrite")
-    shape = None if size is None else parse_size(size)
-    options = TrainOptions(arch, pretrained, shape, epochs, minutes, batch_size, learning_rate, flip, precision, seed)
-
-    # PyTorch takes seconds to import; --help should not.
-    from convserve_training.run import train
-    from convserve_training.run_folder import PAGE, IfExists
-
+    options: dict[str, Any] = locals() | {"size": None if size is None else parse_size(size)}  # all the arguments
     keep_all_freed_memory()
-    if_exists: IfExists = "resume" if resume else "overwrite" if overwrite else "refuse"
-    if model := train(data, out, options, if_exists, device, started, class_depth):
-        print(printable(f"Wrote {model} and {out / PAGE} in {time.monotonic() - started:.0f} s"))
-        print(printable(f"Serve it with: convserve serve {shlex.quote(str(model))}"))
+    if result := train(**options):
+        print(printable(f"Wrote {result.model} and {result.report} in {result.seconds:.0f} s"))
+        print(printable(f"Serve it with: convserve serve {shlex.quote(str(result.model))}"))

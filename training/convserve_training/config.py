@@ -6,6 +6,9 @@ from typing import Literal
 from convserve_export.size import Size
 
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Preference = Literal["speed", "accuracy"]
+Resize = Literal["crop", "stretch", "pad"]
+TorchDevice = Literal["auto", "cpu", "cuda", "mps"]
 
 
 @dataclass(frozen=True)
@@ -24,3 +27,6 @@ class TrainOptions:
     seed: int | None = None
     mean: list[float] | None = None  # for each channel, on a 0 to 1 scale
     std: list[float] | None = None
+    resize: Resize | None = None
+    prefer: Preference | None = None
+    target: float | None = None

@@ -6,7 +6,7 @@ import io
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,10 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from convserve.cpus import cpu_budget
 from convserve.errors import DeviceError
-from convserve_training.config import Precision
+from convserve_training.config import Precision, TorchDevice
 
 T = TypeVar("T")
-TorchDevice = Literal["auto", "cpu", "cuda"]
 
 # The others wait while the main process decodes, which may take hours. torchrun ends them all if one dies.
 PATIENCE = datetime.timedelta(days=1)
@@ -36,12 +35,16 @@ class Distributed:
     def join(cls, device: TorchDevice) -> Iterator[Self]:
         """Only the main process's notes are shown."""
         rank, size, local_rank, local_size = _torchrun_ranks()
-        gpus = 0 if device == "cpu" else torch.cuda.device_count() if torch.cuda.is_available() else 0
+        gpus = torch.cuda.device_count() if device in ("auto", "cuda") and torch.cuda.is_available() else 0
         if device == "cuda" and not gpus:
             raise DeviceError("device cuda was asked for, but PyTorch finds no usable GPU; use --device cpu")
+        mps = device in ("auto", "mps") and size == 1 and torch.backends.mps.is_available()
+        if device == "mps" and not mps:
+            raise DeviceError("device mps needs one process on a Mac with Apple silicon; use --device cpu")
         if 0 < gpus < local_size:
             raise DeviceError(f"torchrun started {local_size} processes for {gpus} GPUs; start one for each GPU")
-        distributed = cls(torch.device("cuda", local_rank) if gpus else torch.device("cpu"), rank, size, local_rank)
+        where = torch.device("cuda", local_rank) if gpus else torch.device("mps" if mps else "cpu")
+        distributed = cls(where, rank, size, local_rank)
         torch.set_num_threads(max(1, cpu_budget() // local_size))
         if gpus:
             torch.cuda.set_device(distributed.device)
@@ -64,7 +67,8 @@ class Distributed:
             return {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
         if self.device.type == "cuda":
             return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-        return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+        has_bf16 = self.device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+        return torch.bfloat16 if has_bf16 else torch.float32
 
     def autocast(self, precision: Precision) -> torch.autocast:
         dtype = self.number_type(precision)

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
 from convserve.errors import DataError
 from convserve.terminal import note, progress
@@ -17,18 +16,18 @@ from convserve_training.data.augmentation import mirrored_in
 from convserve_training.data.cache import CachedImages
 from convserve_training.data.splits import TrainingSplits
 from convserve_training.device_model import DeviceModel
-from convserve_training.optim.head import fit_head
+from convserve_training.features import Features
+from convserve_training.optim.objective import loss_of, prior_of
 from convserve_training.optim.optimisers import Optimisers
 from convserve_training.optim.temperature import Score, score
+from convserve_training.stages import MISTAKES_TO_SHOW_A_GAIN, fit_head
 
-# Mending fewer than 5 of 5 mistakes would happen by chance more than once in 20 times.
-MISTAKES_TO_SHOW_A_GAIN = 5
 PATIENCE_EPOCHS = 2
 
 
-def start(planned: Checkpoint, splits: TrainingSplits, model: DeviceModel) -> Checkpoint:
+def start(planned: Checkpoint, splits: TrainingSplits, model: DeviceModel, features: Features) -> Checkpoint:
     """Set the weights that can be computed from the data outright, such as a head on fixed features."""
-    recipe, train, started = planned.recipe, splits.train, time.monotonic()
+    recipe, train = planned.recipe, splits.train
 
     def sample(pixels: int) -> Tensor:
         return model.inputs(train, torch.arange(0, len(train), math.ceil(len(train) * math.prod(recipe.size) / pixels)))
@@ -36,12 +35,12 @@ def start(planned: Checkpoint, splits: TrainingSplits, model: DeviceModel) -> Ch
     planned.family.initialise(model.network, sample)
     if not planned.family.starts_from_features:
         return replace(planned, weights=weights_of(model.network))
-    result = fit_head(model, recipe, train, splits.val)
-    epoch, finished = _epoch(planned, 0, None, result, started), recipe.epochs == 0
-    if recipe.early_stopping and (mistakes := round((1 - result.top1) * len(splits.val))) < MISTAKES_TO_SHOW_A_GAIN:
+    fitted = fit_head(planned, splits, model, features).checkpoint
+    mistakes = round((1 - fitted.history[0].val_top1) * len(splits.val))
+    if recipe.early_stopping and mistakes < MISTAKES_TO_SHOW_A_GAIN:
         note(f"No fine-tuning: with {mistakes} wrong, validation could not show a gain. --epochs tries it anyway.")
-        finished = True
-    return replace(planned, weights=weights_of(model.network), history=(epoch,), kept=0, progress=float(finished))
+        return replace(fitted, progress=1.0)
+    return fitted
 
 
 def epochs(last: Checkpoint, splits: TrainingSplits, model: DeviceModel) -> Iterator[Checkpoint]:
@@ -56,7 +55,7 @@ def epochs(last: Checkpoint, splits: TrainingSplits, model: DeviceModel) -> Iter
         number, started = last.epochs_done + 1, time.monotonic()
         loss, done = _one_epoch(last, splits.train, model, synchronised, optimisers)
         distributed.share_buffers(model.network)
-        result = distributed.broadcast(score(model.outputs(splits.val), splits.val.classes))
+        result = distributed.broadcast(score(model.outputs(splits.val), splits.val.targets))
         if not math.isfinite(loss + result.loss):
             raise DataError(
                 f"training diverged in epoch {number}; try a --learning-rate below {recipe.learning_rate:.2g}"
@@ -91,14 +90,14 @@ def _one_epoch(
     mirrored = mirrored_in(epoch, len(train), recipe.seed) & recipe.flip
     family.set_training_mode(synchronised)
 
-    losses = []
+    losses, prior = [], prior_of(train.targets, len(last.card.labels)).to(distributed.device) * recipe.balance
     for step, batch in enumerate(progress(batches, len(batches), f"Epoch {epoch + 1}")):
         mine = batch[distributed.rank :: distributed.size]
         images = family.augment(model.inputs(train, mine), mirrored[mine], recipe, epoch + step / len(batches), done)
         with distributed.autocast(recipe.precision):
             logits = synchronised(images)
-        classes = train.classes[mine].to(distributed.device)
-        loss = cross_entropy(logits.float(), classes, label_smoothing=family.label_smoothing)
+        targets = train.targets[mine].to(distributed.device)
+        loss = loss_of(logits.float() + prior, targets, family.label_smoothing)
         optimisers.step(loss, done)
         losses.append(loss.detach())
 
@@ -110,13 +109,13 @@ def _one_epoch(
     return sum(distributed.gather(torch.stack(losses).mean().item())) / distributed.size, done
 
 
-def _epoch(last: Checkpoint, number: int, loss: float | None, result: Score, started: float) -> Epoch:
+def _epoch(last: Checkpoint, number: int, loss: float, result: Score, started: float) -> Epoch:
     """Tell the user how an epoch went, and return its entry for the history."""
     seconds, total = time.monotonic() - started, last.recipe.epochs
-    title = f"Epoch {number}{f'/{total}' if total else ''}: loss {loss:.3f}," if number else "Head fitted on features:"
-    note(f"{title} validation loss {result.loss:.3f} and top-1 {result.top1:.1%}, {seconds:.0f} s")
-    scores = {"val_top1": result.top1, "val_loss": result.loss, "temperature": result.temperature}
-    return Epoch(number=number, loss=loss, seconds=seconds, **scores)
+    figure = "every label right in" if last.card.multi_label else "top-1"
+    title = f"Epoch {number}{f'/{total}' if total else ''}: loss {loss:.3f},"
+    note(f"{title} validation loss {result.loss:.3f} and {figure} {result.top1:.1%}, {seconds:.0f} s")
+    return Epoch.of(number, loss, result, seconds)
 
 
 def _mixed(*numbers: int) -> int:

@@ -2,8 +2,9 @@
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from convserve.model.card import DEFAULT_PRECISION
 from convserve_export.size import Size
-from convserve_training.config import Precision
+from convserve_training.config import Precision, Preference, Resize
 
 
 class Recipe(BaseModel):
@@ -27,5 +28,11 @@ class Recipe(BaseModel):
     erase: float  # the side of the square that is blanked at random, as a share of the image's
     # Fine-tuning is skipped or stopped where validation shows no gain. The alias is its name in checkpoints.
     early_stopping: bool = Field(alias="gives_up")
+    # The defaults of the next four are what runs of checkpoint format 1 did.
+    resize: Resize = "crop"
+    depths: bool = False  # the head reads several depths of the backbone
+    balance: bool = False  # rare classes count as much as common ones
+    prefer: Preference | None = None  # what to choose a model for; None serves exactly `arch`
+    target: float = DEFAULT_PRECISION  # of the answers that are accepted
     data_fingerprint: str = ""
     training_s: float | None = None  # what `minutes` leaves for the epochs

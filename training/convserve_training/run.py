@@ -15,13 +15,19 @@ from convserve_export.from_torch.source import TorchSource
 from convserve_export.size import format_size
 from convserve_training import loop
 from convserve_training.checkpoint import Checkpoint
-from convserve_training.config import TrainOptions
-from convserve_training.data.splits import TrainingSplits, describe_classes, prepare
+from convserve_training.config import TorchDevice, TrainOptions
+from convserve_training.data.cache import CachedImages
+from convserve_training.data.findings import describe_classes
+from convserve_training.data.near_duplicates import groups_of
+from convserve_training.data.splits import TrainingSplits, decode, divide, training_samples
 from convserve_training.device_model import DeviceModel
-from convserve_training.distributed import Distributed, TorchDevice
-from convserve_training.planning import plan
+from convserve_training.distributed import Distributed
+from convserve_training.features import Features
+from convserve_training.planning import FEWEST_TO_FINE_TUNE, plan
+from convserve_training.report import describe_images
 from convserve_training.results import publish
 from convserve_training.run_folder import MODEL, SCRATCH, IfExists, claim
+from convserve_training.stages import after_epochs, fit_head, note_leak, second_stage
 from convserve_training.time_budget import fit_to_clock
 
 
@@ -33,6 +39,7 @@ def train(
     device: TorchDevice = "auto",
     started: float | None = None,
     class_depth: int | None = None,
+    multi_label: bool | None = None,
 ) -> Path | None:
     """Fill the folder `run`, and return the model file's path; under torchrun, only in the first process.
 
@@ -44,30 +51,86 @@ def train(
         claim(run, if_exists) if distributed.is_main else contextlib.nullcontext(False) as resuming,
     ):
         with distributed.main_first():
-            dataset = read_dataset(data, class_depth=class_depth)
-        note(describe_classes(dataset))
+            dataset = read_dataset(data, class_depth=class_depth, multi_label=multi_label)
+        note(describe_classes(training_samples(dataset)))
         checkpoint = _shared_start(dataset, run, options, resuming, distributed)
         with distributed.main_first():
-            splits = prepare(dataset, checkpoint.card, checkpoint.recipe.seed, run / SCRATCH)
-        checkpoint = _with_data(checkpoint, splits, run, distributed)
+            parts = decode(dataset, checkpoint.card, run / SCRATCH)
         model = DeviceModel(checkpoint.network(), checkpoint.recipe, distributed)
+        features = Features(model, checkpoint.recipe.arch)
+        checkpoint, splits = _divided(dataset, parts, checkpoint, features, run, distributed)
         _announce(checkpoint, splits, model)
 
-        if not checkpoint.history:
-            checkpoint = loop.start(checkpoint, splits, model)
-            if checkpoint.recipe.minutes and checkpoint.progress < 1:
-                recipe = distributed.broadcast(fit_to_clock(checkpoint, splits, model, options, started))
-                checkpoint = dataclasses.replace(checkpoint, recipe=recipe)
-            if checkpoint.history and distributed.is_main:
-                checkpoint.save(run)
-        if checkpoint.progress < 1:
-            for checkpoint in loop.epochs(checkpoint, splits, model):  # noqa: B020 - each follows from the last
-                if distributed.is_main:
-                    checkpoint.save(run)
+        if splits.folds is None:
+            checkpoint = _run_epochs(checkpoint, splits, model, features, options, started, run)
+            first = after_epochs(checkpoint, splits, model)
+        else:
+            first = fit_head(checkpoint, splits, model, features)
         if not distributed.is_main:
             return None
-        publish(checkpoint, splits, run, distributed)
+        first.checkpoint.save(run)
+        model.distributed = Distributed(distributed.device)  # the other processes have left
+        note_leak(first, splits)
+        publish([first, *second_stage(first, splits, model.distributed)], splits, model, run)
     return run / MODEL
+
+
+def _run_epochs(
+    checkpoint: Checkpoint,
+    splits: TrainingSplits,
+    model: DeviceModel,
+    features: Features,
+    options: TrainOptions,
+    started: float,
+    run: Path,
+) -> Checkpoint:
+    distributed = model.distributed
+    if not checkpoint.history:
+        checkpoint = loop.start(checkpoint, splits, model, features)
+        if checkpoint.recipe.minutes and checkpoint.progress < 1:
+            recipe = distributed.broadcast(fit_to_clock(checkpoint, splits, model, options, started))
+            checkpoint = dataclasses.replace(checkpoint, recipe=recipe)
+        if checkpoint.history and distributed.is_main:
+            checkpoint.save(run)
+    features.known.clear()
+    if checkpoint.progress < 1:
+        for checkpoint in loop.epochs(checkpoint, splits, model):  # noqa: B020 - each follows from the last
+            if distributed.is_main:
+                checkpoint.save(run)
+    return checkpoint
+
+
+def _divided(
+    dataset: Dataset,
+    parts: dict[str, CachedImages],
+    checkpoint: Checkpoint,
+    features: Features,
+    run: Path,
+    distributed: Distributed,
+) -> tuple[Checkpoint, TrainingSplits]:
+    """The groups are kept in the checkpoint, as a network that has been trained further would find others."""
+    recipe, train, from_features = checkpoint.recipe, parts["train"], checkpoint.family.starts_from_features
+
+    def grouping(images: CachedImages) -> list[int]:
+        by_features = recipe.pretrained and len(images) <= features.most_images
+        return distributed.broadcast(groups_of(images, features.of(images) if by_features else None))
+
+    if not checkpoint.history:
+        checkpoint = dataclasses.replace(checkpoint, groups=grouping(train))
+    groups, is_current = checkpoint.groups or train.digests, checkpoint.groups is not None  # format 1 knew only copies
+    if len(groups) != len(train):
+        raise _other_images(run)
+    is_small = len(train) < min(FEWEST_TO_FINE_TUNE, features.most_images)
+    splits = divide(
+        *(dataset, parts, groups, grouping, recipe.seed),
+        cross_validate=is_current and from_features and recipe.epochs == 0 and is_small,
+        picks_an_epoch=is_current and from_features and recipe.epochs != 0,
+    )
+    return _with_data(checkpoint, splits, run, distributed), splits
+
+
+def _other_images(run: Path) -> DataError:
+    return DataError(f"the training or validation images are not those that {run} began with; start a new run")
 
 
 def _shared_start(
@@ -98,7 +161,7 @@ def _with_data(checkpoint: Checkpoint, splits: TrainingSplits, run: Path, distri
     """Check the images against the run, and record them in its recipe and card."""
     recipe, fingerprint = checkpoint.recipe, splits.fingerprint()
     if recipe.data_fingerprint not in ("", fingerprint) and not _only_decoded_differently(checkpoint, splits):
-        raise DataError(f"the training or validation images are not those that {run} began with; start a new run")
+        raise _other_images(run)
     if len(set(distributed.gather(fingerprint))) > 1:
         raise DataError("the machines of this run have different images; give each the same data")
     if (batch := min(recipe.batch_size, len(splits.train))) < 2 * distributed.size:
@@ -124,10 +187,7 @@ def _only_decoded_differently(checkpoint: Checkpoint, splits: TrainingSplits) ->
 def _announce(checkpoint: Checkpoint, splits: TrainingSplits, model: DeviceModel) -> None:
     recipe, rule, distributed = checkpoint.recipe, checkpoint.card.resize, model.distributed
     weights = sum(weight.numel() for weight in model.network.parameters())
-    note(
-        f"{len(splits.train):,} images to train on, {len(splits.val):,} to validate on. "
-        f"Scored at the end: {splits.scored_name}"
-    )
+    note(f"{describe_images(splits)}. Scored at the end: {splits.scored_name}")
     note(
         f"Network: {recipe.arch}, {'pretrained' if recipe.pretrained else 'from scratch'}, {weights:,} parameters, "
         f"{model.head.in_features:,} features, {format_size(recipe.size)} "

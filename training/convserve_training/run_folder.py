@@ -9,9 +9,12 @@ from typing import Literal
 import filelock
 
 from convserve.errors import DataError
+from convserve.model.paths import RUN_MODEL
+from convserve_export.optimize.pipeline import RUN_FLOAT_MODEL
 from convserve_training import checkpoint
 
-MODEL, PAGE, REPORT = "model.onnx", "report.html", "report.json"
+MODEL, FLOAT_MODEL = RUN_MODEL, RUN_FLOAT_MODEL
+PAGE, REPORT, SUSPECTS = "report.html", "report.json", "suspect-labels.csv"
 SCRATCH = ".convserve-cache"  # hidden, so that a run inside its own data is not taken for a class
 
 IfExists = Literal["refuse", "resume", "overwrite"]
@@ -25,7 +28,7 @@ def claim(run: Path, if_exists: IfExists) -> Iterator[bool]:
     """
     existed, scratch, saved = run.exists(), run / SCRATCH, run / checkpoint.FILE_NAME
     resuming = if_exists == "resume" and saved.exists()
-    files = (checkpoint.FILE_NAME, MODEL, PAGE, REPORT)
+    files = (checkpoint.FILE_NAME, MODEL, FLOAT_MODEL, PAGE, REPORT, SUSPECTS)
     if not resuming and if_exists != "overwrite" and (found := [name for name in files if (run / name).exists()]):
         resume = "--resume to go on with it, " if saved.exists() else ""
         raise DataError(f"{run} already holds a run ({found[0]}); add {resume}--overwrite, or choose another --out")

@@ -30,12 +30,13 @@ def fit_to_clock(
         before = time.monotonic()
         model.outputs(probe)
     image_s = (time.monotonic() - before) / len(probe)
-    scored = len(splits.scored) + (1 + len(DISTANCES_PX)) * min(tried, len(splits.scored))
+    scored = len(splits.scored or ()) + len(splits.val)
+    scored += (1 + len(DISTANCES_PX)) * min(tried, scored)
     reserve_s = (
         FINISHING_S
         + EXPORT_S_PER_MODULE * len(list(model.network.modules()))
         + EXPORT_S_PER_MILLION_WEIGHTS * sum(weight.numel() for weight in model.network.parameters()) / 1e6
-        + image_s * (len(splits.val) + SCORING_SLOWDOWN * scored)
+        + image_s * (len(splits.train) + 2 * len(splits.val) + SCORING_SLOWDOWN * scored)
         + DECODE_S * scored
     )
     overhead_s = time.monotonic() - started + reserve_s

@@ -10,6 +10,7 @@ from convserve.errors import DataError, ImageError
 from convserve.imaging.decode import Pixels, read_image
 from convserve.model.card import ResizeRule
 from convserve_export.size import Size
+from convserve_training.config import Resize
 from convserve_training.data.cache import decoded
 
 SMALL_IMAGE_PX = 64
@@ -21,10 +22,10 @@ class Preview:
         self.typical_size = _typical_size(self._samples)
         self.is_small = max(self.typical_size) <= SMALL_IMAGE_PX
 
-    def pixels(self, size: Size) -> Pixels:
+    def pixels(self, size: Size, mode: Resize) -> Pixels:
         """uint8 [N, rows, columns, C]: a grid of each image's pixels at `size`. C is 1 if all are grey."""
         every = max(1, max(size) // SMALL_IMAGE_PX)
-        images = decoded(self._samples, ResizeRule(width=size[0], height=size[1]))
+        images = decoded(self._samples, ResizeRule(width=size[0], height=size[1], mode=mode))
         seen = np.array([each.pixels[::every, ::every] for each in images if not isinstance(each, ImageError)])
         return seen[..., :1] if (seen == seen[..., :1]).all() else seen
 
@@ -37,7 +38,7 @@ def _typical_size(samples: list[Sample]) -> Size:
             sizes.append(read_image(path.read_bytes()).size if pixels is None else (pixels.shape[1], pixels.shape[0]))
         except (ImageError, OSError):
             continue  # it is named when the cache is filled
-        if len(sizes) == 15:
+        if len(sizes) == 41:
             break
     if not sizes:
         raise DataError(f"{samples[0].path} and the {len(samples) - 1} other files that were tried are not images")

@@ -6,8 +6,8 @@ from convserve_training.networks import hog, layer_lists, timm_models, whitened
 from convserve_training.networks.family import Family
 
 
-def family_of(arch: str, pretrained: bool = False) -> Family:
-    """`pretrained` counts only for a timm name."""
+def family_of(arch: str, pretrained: bool = False, depths: bool = False) -> Family:
+    """`pretrained` and `depths` count only for a timm name."""
     if arch in whitened.WIDTHS:
         return whitened.Whitened(arch)
     if arch == "hog":
@@ -22,4 +22,4 @@ def family_of(arch: str, pretrained: bool = False) -> Family:
             f"--arch is {arch!r}; give one of {ours}, a timm name such as resnet18, "
             "or a list of layers such as 'conv 5x5x16, pool, dense'"
         ) from None
-    return timm_models.Pretrained(arch) if pretrained else timm_models.Timm(arch)
+    return (timm_models.Pretrained if pretrained else timm_models.Timm)(arch, depths)

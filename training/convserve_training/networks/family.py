@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from convserve.errors import ModelError
 from convserve.model.card import ResizeRule
 from convserve_export.size import Size, format_size
+from convserve_training.config import Resize
 from convserve_training.data.augmentation import augment
 from convserve_training.data.preview import SMALL_IMAGE_PX, Preview
 from convserve_training.optim.optimisers import learned
@@ -48,15 +49,15 @@ class Family(abc.ABC):
     def build(self, rule: ResizeRule, classes: int) -> nn.Sequential:
         """The network as a run starts. Its last module is the Linear `head`."""
 
-    def input(self, size: Size | None, preview: Preview) -> NetworkInput:
+    def input(self, size: Size | None, mode: Resize, preview: Preview) -> NetworkInput:
         """One channel if the images are grey, and their own mean and deviation."""
         size = size or self.input_size(preview.typical_size)
         if min(size) < self.smallest_px:
             raise ModelError(
                 f"--size is {format_size(size)}; this network needs at least {self.smallest_px} pixels a side"
             )
-        seen = preview.pixels(size)
-        rule = ResizeRule(width=size[0], height=size[1], channels=1 if seen.shape[-1] == 1 else 3)
+        seen = preview.pixels(size, mode)
+        rule = ResizeRule(width=size[0], height=size[1], channels=1 if seen.shape[-1] == 1 else 3, mode=mode)
         mean, std = seen.mean(axis=(0, 1, 2)) / 255, seen.std(axis=(0, 1, 2)).clip(min=1) / 255
         return NetworkInput(rule, mean.round(4).tolist(), std.round(4).tolist())
 

@@ -9,6 +9,7 @@ from torch.nn.functional import avg_pool2d, conv2d, pad
 
 from convserve.model.card import ResizeRule
 from convserve_export.size import Size
+from convserve_training.config import Resize
 from convserve_training.data.preview import Preview
 from convserve_training.networks.family import Defaults, Family, NetworkInput
 
@@ -22,8 +23,8 @@ class Hog(Family):
     starts_from_features = True
     smallest_px, usual_px = CELL_PX, (2 * CELL_PX, 320)
 
-    def input(self, size: Size | None, preview: Preview) -> NetworkInput:
-        rule = super().input(size, preview).rule
+    def input(self, size: Size | None, mode: Resize, preview: Preview) -> NetworkInput:
+        rule = super().input(size, mode, preview).rule
         return NetworkInput(rule, [0.0] * rule.channels, [1.0] * rule.channels)  # the colour histogram has fixed levels
 
     def build(self, rule: ResizeRule, classes: int) -> nn.Sequential:

@@ -1,5 +1,6 @@
 """timm's networks, from scratch or pretrained, with the preprocessing that they were published with."""
 
+import math
 from collections import OrderedDict
 from functools import cached_property
 
@@ -11,14 +12,22 @@ from convserve.errors import ModelError, one_line
 from convserve.model.card import ResizeRule
 from convserve_export.from_torch.timm import create_pretrained, published_config, resize_rule, timm_name
 from convserve_export.size import Size, format_size
+from convserve_training.config import Resize
 from convserve_training.data.preview import Preview
+from convserve_training.networks.depths import Depths
 from convserve_training.networks.family import Defaults, Family, NetworkInput
 
 FEW_IMAGES = 5000  # below this, fine-tuning leaves the first half of the backbone alone
+USUAL_ASPECT = 1.6  # up to this, an image may be stretched to the shape that the network was trained on
+STRIDE_PX = 32
 
 
 class Timm(Family):
     defaults = Defaults(30, 64, 1e-3, 1 / 16, zoom=1.3)
+
+    def __init__(self, arch: str, depths: bool = False) -> None:
+        super().__init__(arch)
+        self.depths = depths
 
     @cached_property
     def backbone(self) -> nn.Module:
@@ -29,11 +38,14 @@ class Timm(Family):
             raise ModelError(f"cannot build {self.arch}: {one_line(error)}") from error
         return backbone
 
-    def input(self, size: Size | None, preview: Preview) -> NetworkInput:
+    def input(self, size: Size | None, mode: Resize, preview: Preview) -> NetworkInput:
         config = published_config(self.backbone)
         rule = resize_rule(self.arch, config)
-        rule = rule.model_copy(update={"width": size[0], "height": size[1]}) if size else rule
-        return NetworkInput(rule, list(config["mean"]), list(config["std"]))
+        is_fixed = config.get("fixed_input_size") and not hasattr(self.backbone, "set_input_size")
+        published = rule.width, rule.height
+        width, height = size or (published if is_fixed or mode == "crop" else _shaped(published, preview.typical_size))
+        changes = {"width": width, "height": height, "mode": mode} | ({} if mode == "crop" else {"crop_fraction": 1.0})
+        return NetworkInput(rule.model_copy(update=changes), list(config["mean"]), list(config["std"]))
 
     def build(self, rule: ResizeRule, classes: int) -> nn.Sequential:
         """timm's own heads come in many shapes; one of ours can be fitted and calibrated the same way for all."""
@@ -42,6 +54,7 @@ class Timm(Family):
             # A transformer has a position embedding for one size, which timm can resample.
             if hasattr(backbone, "set_input_size") and sides != tuple(published_config(backbone)["input_size"][1:]):
                 backbone.set_input_size(img_size=sides)  # type: ignore[operator]
+            backbone = Depths(backbone) if self.depths and Depths.can_read(backbone) else backbone
             with torch.no_grad():
                 features = backbone.eval()(torch.zeros(1, rule.channels, *sides))
         except (AssertionError, RuntimeError, TypeError, ValueError) as error:
@@ -71,3 +84,13 @@ class Pretrained(Timm):
         for module in network.train().modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm):
                 module.eval()
+
+
+def _shaped(published: Size, typical: Size) -> Size:
+    """About as many pixels as the network was trained on, in the shape of the images if they are long."""
+    area, aspect = math.prod(published), typical[0] / typical[1]
+    if 1 / USUAL_ASPECT <= aspect * published[1] / published[0] <= USUAL_ASPECT:
+        return published
+    short = STRIDE_PX * max(1, round(math.sqrt(area / max(aspect, 1 / aspect)) / STRIDE_PX))
+    long = STRIDE_PX * round(area / short / STRIDE_PX)
+    return (long, short) if aspect > 1 else (short, long)

@@ -59,11 +59,12 @@ class Whitened(Family):
         Neighbouring pixels are nearly equal, so without this the first layers spend many steps on finding edges.
         Each component comes with its negative, so that the ReLU loses nothing.
         """
-        patches = unfold(sample(WHITENING_PIXELS), PATCH_PX, stride=2).transpose(1, 2).flatten(0, 1).double()
+        patches = unfold(sample(WHITENING_PIXELS), PATCH_PX, stride=2).transpose(1, 2).flatten(0, 1)
+        patches = patches.cpu().double()  # Apple's GPUs have no float64
         variances, directions = torch.linalg.eigh(patches.T @ patches / len(patches))
         filters = (directions / (variances + 5e-4).sqrt()).T.flip(0)[:MOST_COMPONENTS]
         weight = network.get_parameter("stem.weight")
-        weight.copy_(torch.cat([filters, -filters]).view(weight.shape))
+        weight.copy_(torch.cat([filters, -filters]).float().view(weight.shape))
 
     def optimisers(
         self, network: nn.Sequential, rate: float, dtype: torch.dtype, images: int
