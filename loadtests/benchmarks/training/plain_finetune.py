@@ -46,10 +46,11 @@ def main(folder: str, name: str, epochs: int, learning_rate: float, out: str) ->
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimiser, [learning_rate, 10 * learning_rate], total_steps=epochs * len(batches), pct_start=0.2
     )
+    has_bf16 = torch.cpu._is_avx512_bf16_supported()
     for epoch in range(1, epochs + 1):
         for pixels, classes in batches:
             optimiser.zero_grad()
-            with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast("cpu", torch.bfloat16, enabled=has_bf16):
                 logits = network(pixels.to(memory_format=torch.channels_last))
                 loss = torch.nn.functional.cross_entropy(logits, classes, label_smoothing=0.1)
             loss.backward()  # type: ignore[no-untyped-call]
