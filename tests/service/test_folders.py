@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from convserve.errors import ConvserveError
+from convserve_service.models.discovery import model_files
 from convserve_service.models.store import ModelStore
 from convserve_service.models.watcher import ModelWatcher, WorkerEndedError
 from convserve_service.service import single_process
@@ -43,6 +44,15 @@ class Watched:
         self.watcher.poll()
         self.watcher.poll()
         return {(model.name, model.version): model.classifier.card.labels[0] for model in self.store.every()}
+
+
+@pytest.mark.parametrize(
+    ("beside", "names"), [("checkpoint.pt", ["model"]), ("report.json", ["model"]), ("notes.txt", ["fp32", "model"])]
+)
+def test_the_float_model_of_a_training_run_is_not_served(tmp_path, beside, names):
+    for name in ("fp32.onnx", "model.onnx", beside):
+        (tmp_path / name).touch()
+    assert [file.name for file in model_files(tmp_path)] == names
 
 
 def test_the_highest_version_answers_unless_one_is_asked_for(tmp_path):

@@ -6,6 +6,12 @@ from pathlib import Path
 from convserve.errors import ModelError
 
 RUN_MODEL = "model.onnx"
+RUN_FLOAT_MODEL = "fp32.onnx"  # `train` keeps it beside the model that it optimised
+
+
+def is_run(folder: Path) -> bool:
+    """Whether `train` wrote this folder. A copy for serving may lack the checkpoint."""
+    return (folder / "checkpoint.pt").is_file() or (folder / "report.json").is_file()
 
 
 def model_file(path: str | os.PathLike[str]) -> Path:

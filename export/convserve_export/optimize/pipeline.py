@@ -15,7 +15,7 @@ from convserve.evaluation.held_out import FEWEST_IMAGES
 from convserve.files import PathLike, replacing
 from convserve.model.card import ModelCard, Optimization, VariantResult
 from convserve.model.file import save_model
-from convserve.model.paths import RUN_MODEL, model_file
+from convserve.model.paths import RUN_FLOAT_MODEL, RUN_MODEL, model_file
 from convserve.outputs import check_output
 from convserve.runtime.classifier import Classifier
 from convserve.runtime.devices import Device, Engine
@@ -32,7 +32,6 @@ from convserve_export.optimize.variants import Network, Variant, gpu_variants_of
 
 Cascade = Path | int | Literal["auto", "none"]
 
-RUN_FLOAT_MODEL = "fp32.onnx"  # `train` keeps it beside the model that it optimised
 _LEAST_TOLERANCE = 0.002  # nats
 
 

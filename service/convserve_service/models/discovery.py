@@ -1,6 +1,7 @@
 """Which model files a folder holds: `name.onnx`, `name/model.onnx` and `name/VERSION/model.onnx`.
 
-`name/live` may hold the version that is to answer.
+`name/live` may hold the version that is to answer. In the folder of a training run, `fp32.onnx` is passed over: it is
+the source of `model.onnx`, and would answer in its place as the first by name.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from convserve.errors import DataError
 from convserve.files import Stamp, stamp_of
+from convserve.model.paths import RUN_FLOAT_MODEL, is_run
 from convserve.terminal import printable
 from convserve.text import read_text
 
@@ -64,7 +66,7 @@ def model_files(folder: Path) -> list[ModelFile]:
         if entry.is_dir():
             found.append(ModelFile.at(entry / "model.onnx", entry.name))
             found += [ModelFile.at(child / "model.onnx", entry.name, child.name) for child in _visible(entry)]
-        elif entry.suffix.lower() == ".onnx":
+        elif entry.suffix.lower() == ".onnx" and not (entry.name == RUN_FLOAT_MODEL and is_run(folder)):
             found.append(ModelFile.at(entry, entry.stem))
     return [file for file in found if file.stamp]
 
