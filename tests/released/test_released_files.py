@@ -13,13 +13,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from convserve import Classifier
+from convserve import Classifier, train
 from convserve.datasets import read_dataset
 from convserve.errors import DataError
 from convserve.evaluation import evaluate
 from convserve_export.command import command as export
-from convserve_training.config import TrainOptions
-from convserve_training.run import train
 from kit import serving
 from released.images import questions, training_folders
 
@@ -64,7 +62,7 @@ def test_a_finished_run_exports_its_model_file(tmp_path):
 @pytest.mark.parametrize("stage", ["halfway", "finished"])
 def test_a_resumed_run_ends_as_the_unbroken_one_did(stage, tmp_path, capsys):
     run = shutil.copytree(HERE / stage, tmp_path / "run")
-    model = train(training_folders(tmp_path / "tints"), run, TrainOptions(), "resume", "cpu")
+    model = train(training_folders(tmp_path / "tints"), run, resume=True, device="cpu")
     assert capsys.readouterr().err.count("Epoch ") == {"halfway": 4, "finished": 0}[stage]
     np.testing.assert_allclose(answers_of(model), ANSWERS["plain"], atol=5e-3)
     result = evaluate(Classifier(model, "cpu"), read_dataset(tmp_path / "tints").splits["all"])
@@ -80,11 +78,11 @@ def test_a_run_resumes_on_files_that_the_release_decoded_differently(tmp_path, s
     old.unlink()
     changed.save(old.with_suffix(suffix), lossless=True)
     with contextlib.nullcontext() if resumes else pytest.raises(DataError, match="not those that"):
-        model = train(data, run, TrainOptions(), "resume", "cpu")
+        model = train(data, run, resume=True, device="cpu")
         np.testing.assert_allclose(answers_of(model), ANSWERS["plain"], atol=5e-3)
 
 
 def test_a_seed_gives_the_same_model(tmp_path):
-    options = TrainOptions("conv 3x3x8, batchnorm, pool, conv 3x3x16, avgpool 5, dense", epochs=8, precision="fp32")
-    model = train(training_folders(tmp_path / "tints"), tmp_path / "run", options, device="cpu")
+    options = {"arch": "conv 3x3x8, batchnorm, pool, conv 3x3x16, avgpool 5, dense", "epochs": 8, "precision": "fp32"}
+    model = train(training_folders(tmp_path / "tints"), tmp_path / "run", **options, device="cpu")
     np.testing.assert_allclose(answers_of(model), ANSWERS["plain"], atol=5e-3)

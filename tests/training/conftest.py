@@ -1,9 +1,13 @@
+import shutil
+
 import numpy as np
 import pytest
+import timm
+import torch
 
+import convserve
 from convserve_training import run
 from convserve_training.checkpoint import Checkpoint
-from convserve_training.config import TrainOptions
 from kit import COLOURS, encode
 
 
@@ -28,14 +32,28 @@ def paint(tmp_path_factory, noisy_folders):
     return noisy_folders(tmp_path_factory.mktemp("data") / "paint", each=19)
 
 
-@pytest.fixture
-def fit(monkeypatch, tmp_path_factory):
-    """Train without the export, which takes seconds, and return the checkpoint."""
-    monkeypatch.setattr(run, "publish", lambda *_: None)
+@pytest.fixture(scope="session")
+def backbones(tmp_path_factory):
+    """A tiny CNN and a tiny transformer with random weights, in folders that load as pretrained models do."""
 
-    def checkpoint(data, out=None, if_exists="refuse", **options):
+    def saved(name):
+        folder = tmp_path_factory.mktemp(name)
+        torch.manual_seed(0)
+        timm.models.save_for_hf(timm.create_model(name), folder, safe_serialization=True)
+        return f"local-dir:{folder}"
+
+    return {"cnn": saved("test_resnet"), "vit": saved("test_vit")}
+
+
+@pytest.fixture
+def fit(monkeypatch, tmp_path_factory, colours):
+    """Train and return the checkpoint. The export takes seconds, so another model file stands in for it."""
+
+    def checkpoint(data, out=None, **options):
         out = out or tmp_path_factory.mktemp("run")
-        run.train(data, out, TrainOptions(**options), if_exists, "cpu")
+        with monkeypatch.context() as patch:
+            patch.setattr(run, "publish", lambda *_: shutil.copy(colours, out / "model.onnx"))
+            convserve.train(data, out, device="cpu", **options)
         return Checkpoint.load(out)
 
     return checkpoint

@@ -4,21 +4,19 @@ import shutil
 import pytest
 from PIL import Image
 
-from convserve import Classifier
+from convserve import Classifier, train
 from convserve.datasets import read_dataset
 from convserve.errors import DataError
 from convserve.evaluation import evaluate
 from convserve.model import fingerprints
 from convserve_export.command import command as export
-from convserve_training.config import TrainOptions
-from convserve_training.run import train
 
-QUICK = TrainOptions("linear", epochs=2)
+QUICK = {"arch": "linear", "epochs": 2, "device": "cpu"}
 
 
 @pytest.fixture(scope="module")
 def model(paint, tmp_path_factory):
-    return train(paint, tmp_path_factory.mktemp("run"), QUICK, device="cpu")
+    return train(paint, tmp_path_factory.mktemp("run"), **QUICK).model
 
 
 def scored(model, data):
@@ -57,7 +55,7 @@ def test_images_with_no_file_of_their_own_are_known_by_their_pixels(fit, tmp_pat
 def test_copies_of_training_images_are_left_out_of_the_stated_figure(paint, noisy_folders, tmp_path):
     shutil.copytree(paint, tmp_path / "data/train")
     shutil.copytree(paint / "red", noisy_folders(tmp_path / "data/test", each=2, seed=1) / "red/copies")
-    model = train(tmp_path / "data", tmp_path / "run", QUICK, device="cpu")
+    model = train(tmp_path / "data", tmp_path / "run", **QUICK)
     assert Classifier(model).card.accuracy.images == 6
     assert json.loads((tmp_path / "run/report.json").read_text())["trained_on"] == 19
     with pytest.raises(DataError, match="trained on all 57"):
@@ -68,5 +66,5 @@ def test_copies_of_training_images_are_left_out_of_the_stated_figure(paint, nois
 def test_if_all_are_copies_held_out_images_are_scored(paint, tmp_path, copies):
     for split in ("train", *copies):
         shutil.copytree(paint, tmp_path / "data" / split)
-    stated = Classifier(train(tmp_path / "data", tmp_path / "run", QUICK, device="cpu")).card.accuracy
+    stated = Classifier(train(tmp_path / "data", tmp_path / "run", **QUICK)).card.accuracy
     assert (stated.images, stated.data) == (9, "data, held out for validation")

@@ -2,11 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from convserve import Classifier
+from convserve import Classifier, train
 from convserve.datasets import read_dataset
 from convserve.evaluation import evaluate
-from convserve_training.config import TrainOptions
-from convserve_training.run import train
 from kit import serving
 
 pytestmark = pytest.mark.real_data
@@ -16,9 +14,9 @@ FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fa
 
 def test_a_few_hundred_photos_with_no_options_give_a_model_that_serves(real_data, tmp_path):
     flowers = real_data("flowers")
-    model = train(flowers, tmp_path, TrainOptions())
+    train(flowers, tmp_path / "flowers")
     photos = sorted(flowers.glob("val/*/*"))[::10]
-    with serving(model) as server:
+    with serving(tmp_path / "flowers") as server:
         labels = [server.post("/predict", photo.read_bytes()).json["predictions"][0]["label"] for photo in photos]
         accuracy = server.get("/models/model").json["accuracy"]
     assert sum(label == photo.parent.name for label, photo in zip(labels, photos, strict=True)) >= 23
@@ -27,7 +25,7 @@ def test_a_few_hundred_photos_with_no_options_give_a_model_that_serves(real_data
 
 
 def test_one_epoch_on_the_original_fashion_mnist_files(tmp_path):
-    card = Classifier(train(FASHION_MNIST, tmp_path, TrainOptions(epochs=1))).card
+    card = Classifier(train(FASHION_MNIST, tmp_path, epochs=1)).card
     assert (card.resize.shape, card.accuracy.images, "Ankle boot" in card.labels) == ((28, 28, 1), 10_000, True)
     assert card.accuracy.top1 >= 0.89
     assert card.accuracy.confidence == pytest.approx(card.accuracy.top1, abs=0.02)

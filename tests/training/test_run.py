@@ -1,31 +1,28 @@
 import itertools
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
 import sys
-import time
 from types import SimpleNamespace
 
 import pytest
-import timm
 import torch
 from PIL import Image
 
-from convserve import Classifier
-from convserve.errors import ConvserveError, DataError
+from convserve import Classifier, train
+from convserve.errors import ConvserveError, DataError, DeviceError
 from convserve_export.command import command as export
 from convserve_export.from_torch.source import Normalise
-from convserve_training import loop, time_budget
+from convserve_training import api, loop, planning, stages, time_budget
 from convserve_training.checkpoint import Checkpoint, weights_of
 from convserve_training.command import command
-from convserve_training.config import TrainOptions
 from convserve_training.networks import whitened
 from convserve_training.optim.temperature import Score
-from convserve_training.run import train
 from convserve_training.run_folder import claim
-from kit import COLOURS, plain
+from kit import COLOURS, convserve, plain
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
 TORCHRUN += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "-m", "convserve"]
@@ -52,12 +49,13 @@ def same_weights(one, other, tolerance=0.0):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, paint):
     run = tmp_path_factory.mktemp("finished")
-    train(paint, run, TrainOptions("small", epochs=10), device="cpu")
+    train(paint, run, arch="small", epochs=10, device="cpu")
     return run
 
 
 def test_a_run_leaves_a_model_that_has_learned_and_a_report(finished):
-    assert {path.name for path in finished.iterdir()} == {"checkpoint.pt", "model.onnx", "report.html", "report.json"}
+    files = {"checkpoint.pt", "model.onnx", "report.html", "report.json", "suspect-labels.csv"}
+    assert {path.name for path in finished.iterdir()} == files
     classifier, report = Classifier(finished / "model.onnx"), json.loads((finished / "report.json").read_text())
     assert [classifier.predict(plain(name))[0].label for name in COLOURS] == [*COLOURS]
     assert (classifier.card.accuracy.top1, classifier.card.accuracy.confidence) == (1, report["confidence"])
@@ -85,15 +83,15 @@ def test_after_a_kill_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(fin
         assert any(note.startswith("Epoch 2/10") for note in process.stderr)
         process.send_signal(stop)
     assert 0 < Checkpoint.load(tmp_path).progress < 1
-    assert same_weights(fit(paint, tmp_path, "resume"), Checkpoint.load(finished))
-    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.pt"]
+    assert same_weights(fit(paint, tmp_path, resume=True), Checkpoint.load(finished))
+    assert {path.name for path in tmp_path.iterdir()} == {"checkpoint.pt", "model.onnx"}
 
 
 def test_sigterm_in_the_middle_of_a_write_leaves_no_draft_and_a_run_that_resumes(paint, fit, tmp_path):
     options = ["--out", tmp_path, "--arch", "linear", "--epochs", "3", "--device", "cpu"]
     assert terminated_while_writing(".checkpoint.pt", 2, "train", paint, *options).returncode == 143
     assert (list(tmp_path.rglob("*.partial")), Checkpoint.load(tmp_path).epochs_done) == ([], 1)
-    assert same_weights(fit(paint, tmp_path, "resume"), fit(paint, arch="linear", epochs=3))
+    assert same_weights(fit(paint, tmp_path, resume=True), fit(paint, arch="linear", epochs=3))
 
 
 def test_sigterm_in_the_middle_of_an_export_leaves_nothing(finished, tmp_path):
@@ -140,24 +138,23 @@ def test_a_run_is_replaced_only_when_asked_and_resumed_only_as_itself(finished, 
     with pytest.raises(DataError, match="already holds a run"):
         fit(paint, run)
     with pytest.raises(DataError, match=r"--epochs is 9, but .* was started with 10"):
-        fit(paint, run, "resume", epochs=9)
+        fit(paint, run, resume=True, epochs=9)
     with pytest.raises(DataError, match=r"--size is 32x16, but .* was started with 16x16"):
-        fit(paint, run, "resume", size=(32, 16))
+        fit(paint, run, resume=True, size=(32, 16))
     with pytest.raises(DataError, match="not those that"):
-        fit(noisy_folders(tmp_path / "other", each=19, seed=1), run, "resume")
+        fit(noisy_folders(tmp_path / "other", each=19, seed=1), run, resume=True)
     with pytest.raises(DataError, match="does not exist"):
-        fit(tmp_path / "typo", run, "overwrite")
+        fit(tmp_path / "typo", run, overwrite=True)
     with claim(run, "resume"), pytest.raises(DataError, match="another `convserve train`"):
-        fit(paint, run, "resume")
+        fit(paint, run, resume=True)
     assert (run / "checkpoint.pt").read_bytes() == (finished / "checkpoint.pt").read_bytes()
-    assert fit(paint, run, "overwrite", arch="linear", epochs=1).recipe.arch == "linear"
+    assert fit(paint, run, overwrite=True, arch="linear", epochs=1).recipe.arch == "linear"
 
 
 def test_minutes_end_the_schedule_by_the_clock(paint, fit, monkeypatch):
-    ticks, zero = itertools.count(), time.monotonic()
-    clock = SimpleNamespace(monotonic=lambda: zero + next(ticks))  # each look at it takes a second
-    monkeypatch.setattr(loop, "time", clock)
-    monkeypatch.setattr(time_budget, "time", clock)
+    clock = SimpleNamespace(monotonic=itertools.count(1).__next__)  # each look at it takes a second
+    for module in (api, loop, time_budget):
+        monkeypatch.setattr(module, "time", clock)
     state = fit(paint, arch="linear", minutes=1)
     assert 30 < state.recipe.training_s < 60
     assert sum(epoch.seconds for epoch in state.history) == pytest.approx(state.recipe.training_s, abs=4)
@@ -202,42 +199,62 @@ def test_a_list_of_layers_prints_its_report_before_training(paint, fit, capsys):
 
 
 def test_hog_exports_and_classifies(paint, tmp_path):
-    classifier = Classifier(train(paint, tmp_path, TrainOptions("hog"), device="cpu"))
+    classifier = Classifier(train(paint, tmp_path, arch="hog", device="cpu"))
     assert classifier.card.accuracy.top1 == 1
 
 
-@pytest.fixture(scope="module")
-def backbone(tmp_path_factory):
-    """A timm model in a folder, which loads as a pretrained one does."""
-    folder = tmp_path_factory.mktemp("backbone")
-    torch.manual_seed(0)
-    timm.models.save_for_hf(timm.create_model("test_vit"), folder, safe_serialization=True)
-    return f"local-dir:{folder}"
+@pytest.fixture
+def backbone(backbones, monkeypatch):
+    """A pretrained network, for which any number of images is enough to fine-tune on."""
+    monkeypatch.setattr(planning, "FEWEST_TO_FINE_TUNE", 0)
+    return backbones["vit"]
 
 
-def test_a_head_that_makes_no_mistakes_is_not_fine_tuned(paint, backbone, fit):
+def test_a_head_that_makes_no_mistakes_is_not_fine_tuned(paint, backbone, fit, capsys):
     state = fit(paint, arch=backbone, size=(32, 32))
     assert [(epoch.number, epoch.val_top1) for epoch in state.history] == [(0, 1)]
+    assert "No fine-tuning" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("losses", "epochs", "kept"), [([1.1, 1.2], 2, 0), ([0.9, 0.95, 0.95], 3, 1), ([1.1, 0.9, 0.8, 0.7], 4, 4)]
 )
 def test_fine_tuning_is_kept_only_as_far_as_validation_gains(paint, backbone, fit, monkeypatch, losses, epochs, kept):
-    scores, fit_head, seen = iter(losses), loop.fit_head, []
+    scores, validated_head, seen = iter(losses), stages.validated_head, []
 
     def copy_weights(network):
         seen.append(network.head.weight.detach().clone())
         return weights_of(network)
 
-    monkeypatch.setattr(loop, "fit_head", lambda *given: fit_head(*given)._replace(top1=0.1, loss=1.0))
+    monkeypatch.setattr(stages, "validated_head", lambda *given: (validated_head(*given)[0], Score(0.1, 1.0, 1.0)))
     monkeypatch.setattr(loop, "score", lambda *_: Score(0.1, next(scores), 1.0))
-    monkeypatch.setattr(loop, "weights_of", copy_weights)
+    for module in (stages, loop):
+        monkeypatch.setattr(module, "weights_of", copy_weights)
     state = fit(paint, arch=backbone, size=(32, 32))
     assert (state.epochs_done, state.source().card.provenance["epochs"]) == (epochs, kept)
     assert [torch.equal(weights, state.weights["head.weight"]) for weights in seen] == [
         number == kept for number in range(epochs + 1)
     ]
+
+
+@pytest.mark.parametrize("device", ["mps", "cuda"])
+def test_a_device_that_is_absent_is_an_error_before_anything_is_written(paint, tmp_path, monkeypatch, device):
+    for backend in (torch.backends.mps, torch.cuda):
+        monkeypatch.setattr(backend, "is_available", lambda: False)
+    with pytest.raises(DeviceError, match=f"device {device} .*; use --device cpu"):
+        train(paint, tmp_path / "run", device=device)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_full_disk_ends_in_one_line_and_leaves_no_draft(paint, tmp_path):
+    def small_disk():  # there is room for the decoded images, but not for the checkpoint
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    options = ["--out", tmp_path, "--arch", "mlp", "--epochs", 1, "--device", "cpu"]
+    notes = convserve("train", paint, *options, status=1, preexec_fn=small_disk).stderr
+    assert "Traceback" not in notes
+    assert notes.splitlines()[-1].startswith(f"error: {tmp_path / 'checkpoint.pt'}: File too large; free some space")
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_export_refuses_to_replace_the_checkpoint(finished):

@@ -5,19 +5,25 @@ import numpy as np
 import pytest
 import torch
 
-from convserve.datasets import Dataset, Sample, read_dataset
+from convserve.datasets import Sample, read_dataset
 from convserve.errors import DataError
 from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ModelCard, ResizeRule
 from convserve_training.data import cache
-from convserve_training.data.splits import describe_classes, prepare
+from convserve_training.data.findings import describe_classes
+from convserve_training.data.near_duplicates import groups_of
+from convserve_training.data.splits import FOLDS, decode, divide
 
 CARD = ModelCard(labels=["blue", "green", "red"], resize=ResizeRule(height=8, width=8, crop_fraction=0.9))
 
 
 @pytest.fixture
 def split(tmp_path):
-    return lambda data, seed=0: prepare(read_dataset(data), CARD, seed, tmp_path / ".cache")
+    def divided(data, seed=0, **roles):
+        parts = decode(dataset := read_dataset(data), CARD, tmp_path / ".cache")
+        return divide(dataset, parts, groups_of(parts["train"]), groups_of, seed, **roles)
+
+    return divided
 
 
 def paths(samples):
@@ -25,7 +31,7 @@ def paths(samples):
 
 
 def test_only_so_many_classes_are_printed(tmp_path):
-    line = describe_classes(Dataset("many", {"all": [Sample(tmp_path, f"{number:04}") for number in range(1020)]}))
+    line = describe_classes([Sample(tmp_path, f"{number:04}") for number in range(1020)])
     assert line.startswith("1,020 classes: 0000 (1), 0001 (1)")
     assert line.endswith("0019 (1) and 1,000 more")
 
@@ -59,7 +65,7 @@ def test_an_unreadable_file_is_named_and_every_other_keeps_its_pixels_and_class(
     assert "Left out 1 unreadable of 57" in notes
     expected = [to_pixels(sample.path, CARD.resize) for sample in train.samples]
     assert np.array_equal(train.images(torch.arange(len(train))), expected)
-    assert [CARD.labels[index] for index in train.classes] == [sample.path.parent.name for sample in train.samples]
+    assert [CARD.labels[index] for index in train.targets] == [sample.path.parent.name for sample in train.samples]
 
 
 def test_images_are_decoded_again_only_when_a_file_changes(paint, split, tmp_path, monkeypatch):
@@ -111,3 +117,10 @@ def test_unusable_data_stops_the_run_before_it_starts(noisy_folders, fit, tmp_pa
     with pytest.raises(DataError, match=message):
         fit(tmp_path / "data", tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_cross_validation_trains_on_every_image_and_spreads_each_class_over_the_folds(noisy_folders, split, tmp_path):
+    splits = split(noisy_folders(tmp_path / "data", each=2 * FOLDS), cross_validate=True)
+    assert (len(splits.train), len(splits.val), len(splits.held_out), splits.scored) == (60, 0, 60, None)
+    places = Counter(zip(splits.folds, (sample.name for sample in splits.train.samples), strict=True))
+    assert list(places.values()) == [2] * 3 * FOLDS
