@@ -9,10 +9,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from convserve.html import Chart
-from convserve_loadtests.formatting import time_spent
+from convserve_loadtests.formatting import latency_parts
 from convserve_loadtests.load_test import Report
+from convserve_loadtests.request_log import TimeSlice
 from convserve_loadtests.search import Search
-from convserve_loadtests.summary import Summary, TimeSlice
+from convserve_loadtests.summary import Summary
 from convserve_loadtests.thresholds import latency_bound
 
 BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#8a919c"  # safe for colour blindness
@@ -27,8 +28,8 @@ def charts(report: Report) -> list[Chart]:
             "Latency over time": _latency(summary.timeline),
             "Requests over time": _throughput(summary.timeline),
         }
-        if summary.server:
-            drawn["Parts of the mean latency"] = _parts(time_spent(summary.server, summary))
+        if parts := latency_parts(summary):
+            drawn["Parts of the mean latency"] = _parts(parts)
         return [_chart(axes, title) for title, axes in drawn.items()]
 
 
@@ -79,7 +80,7 @@ def _parts(parts: dict[str, float]) -> Axes:
 
 
 def _axes(x_label: str, y_label: str) -> Axes:
-    axes = Figure(figsize=(6, 3.4), layout="constrained").add_subplot(xlabel=x_label, ylabel=y_label, axisbelow=True)
+    axes = Figure(figsize=(5.2, 3.2), layout="constrained").add_subplot(xlabel=x_label, ylabel=y_label, axisbelow=True)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e8eaee")
     return axes
@@ -107,7 +108,7 @@ def _curve(runs: Sequence[Summary | TimeSlice], name: str) -> list[float]:
 def _chart(axes: Axes, title: str) -> Chart:
     if axes.get_legend_handles_labels()[0]:
         axes.legend(
-            loc="lower left", bbox_to_anchor=(0, 1), ncols=5, borderaxespad=0.2, columnspacing=1.2, frameon=False
+            loc="lower left", bbox_to_anchor=(0, 1), ncols=3, borderaxespad=0.2, columnspacing=1.2, frameon=False
         )
     figure = axes.get_figure(root=True)
     assert figure

@@ -50,7 +50,7 @@ def command(
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     html: Annotated[Path | None, typer.Option(help="Also write a self-contained page with charts.")] = None,
 ) -> None:
-    """Load-test a running server: good answers a second, latency, failures, accuracy, and where the time went."""
+    """Load-test a running server: failures, whether it keeps up, latency, accuracy, and where the time went."""
     # aiohttp, numpy and pydantic take most of a second to import; --help should not.
     from convserve.terminal import note
     from convserve_loadtests.display import show

@@ -3,13 +3,15 @@
 import rich.table
 
 from convserve.terminal import console, printable
-from convserve_loadtests.formatting import conditions, headline, tables
+from convserve_loadtests.formatting import conditions, findings, headline, tables, went_wrong
 from convserve_loadtests.load_test import Report
 
 
 def show(report: Report) -> None:
     out = console()
-    out.print(headline(report), style="bold")
+    out.print(headline(report), style="bold red" if went_wrong(report) else "bold")
+    for finding in findings(report):
+        out.print(printable(finding))
     out.print(printable(conditions(report)))
     for title, figures in tables(report).items():
         columns = (rich.table.Column(name, justify="right") for name in figures.headings[1:])

@@ -58,6 +58,18 @@ class Requests:
         return np.extract(self.outcome == RequestOutcome.GOOD, self.planned + self.latency)
 
 
+@dataclass(frozen=True)
+class TimeSlice:
+    """A slice of a run. Good answers count where they arrived; everything else where its request was planned."""
+
+    start_s: float
+    end_s: float
+    offered_per_s: float
+    good_per_s: float
+    failed_per_s: float
+    latency_ms: dict[str, float] | None
+
+
 class RequestLog:
     """Grows while a run goes on. Plain arrays take 25 bytes a request, and give the garbage collector no work."""
 

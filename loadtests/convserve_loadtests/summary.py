@@ -6,23 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from convserve_loadtests.driver import NOTICEABLE_S, Driver, Load
-from convserve_loadtests.request_log import Floats, RequestOutcome, Requests
+from convserve_loadtests.keeping_up import KeepingUp, keeping_up
+from convserve_loadtests.request_log import Floats, RequestOutcome, Requests, TimeSlice
 from convserve_loadtests.server_time import ServerTime
-from convserve_loadtests.shapes import SOAK_CLIMB
+from convserve_loadtests.shapes import PEAKS, SOAK_CLIMB
 
 PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "p99.9": 99.9, "max": 100}
-
-
-@dataclass(frozen=True)
-class TimeSlice:
-    """A slice of a run. Good answers count where they arrived; everything else where its request was planned."""
-
-    start_s: float
-    end_s: float
-    offered_per_s: float
-    good_per_s: float
-    failed_per_s: float
-    latency_ms: dict[str, float] | None
 
 
 @dataclass(frozen=True)
@@ -38,8 +27,12 @@ class Summary:
     duration_s: float
     offered_per_s: float
     good_per_s: float
+    peak_good_per_s: float | None  # while the shape is at its peak; None if the run ended before that
+    keeping_up: KeepingUp | None
+    last_good_s: float | None  # when the last request that got a good answer was planned
     requests: int
     good: int
+    failed: int  # the next four together
     refused: int
     timeouts: int
     errors: int
@@ -69,13 +62,20 @@ def summarise(driver: Driver, requests: Requests, server: ServerTime | None) -> 
         drift = {"early": window(climb, climb + fifth), "late": window(seconds - fifth, seconds)}
     edges = np.linspace(0, seconds, np.clip(len(requests) // 25, 5, 50) + 1).tolist()
     lag_ms = _spread(requests.lag) if driver.load.rate else None
+    timeline = [window(start, end) for start, end in itertools.pairwise(edges)]
+    peak_start, peak_end = (share * driver.load.duration_s for share in PEAKS[driver.load.shape])
+    good = requests.planned[requests.outcome == RequestOutcome.GOOD]
     return Summary(
         load=driver.load,
         duration_s=seconds,
         offered_per_s=whole.offered_per_s,
         good_per_s=whole.good_per_s,
+        peak_good_per_s=window(peak_start, min(peak_end, seconds)).good_per_s if peak_start < seconds else None,
+        keeping_up=keeping_up(driver.load, requests, timeline),
+        last_good_s=float(good[-1]) if len(good) else None,
         requests=len(requests),
-        good=requests.count(RequestOutcome.GOOD),
+        good=len(good),
+        failed=requests.failed(),
         refused=requests.count(RequestOutcome.REFUSED),
         timeouts=requests.count(RequestOutcome.TIMEOUT),
         errors=requests.count(RequestOutcome.ERROR),
@@ -87,7 +87,7 @@ def summarise(driver: Driver, requests: Requests, server: ServerTime | None) -> 
         generator=Generator(driver.cpu_share, lag_ms, _bottleneck(driver, lag_ms, whole.latency_ms)),
         server=server,
         drift=drift,
-        timeline=[window(start, end) for start, end in itertools.pairwise(edges)],
+        timeline=timeline,
     )
 
 
