@@ -1,3 +1,5 @@
+import base64
+import csv
 import re
 from pathlib import Path
 
@@ -56,10 +58,51 @@ def test_each_figure_has_its_count_and_interval_or_is_too_few_to_tell():
     assert result.balanced == pytest.approx(0.95)
     assert result.intervals["balanced"][0] < 0.65  # the two images of b may well have been luck
     assert formatting.class_rows(result, result.classes)[1] == [
-        ["a", "100", "90.0% (82.6 to 94.5)", "90", "100.0% (95.9 to 100.0)"],
-        ["b", "2", "too few to tell", "12", "16.7% (4.7 to 44.8)"],
+        ["a", "100", "10", "90.0% (82.6 to 94.5)", "90", "100.0% (95.9 to 100.0)"],
+        ["b", "2", "0", "too few to tell", "12", "16.7% (4.7 to 44.8)"],
     ]
     assert formatting.headline(result, "it").startswith("Top-1 90.20% (82.9 to 94.6), mean recall 95.00% (")
+
+
+def test_confidence_and_decisions_have_their_counts_and_intervals_too():
+    cuts = card(thresholds=Thresholds(accept=0.8, unknown=89.5))
+    result = summarise(cuts, *answered(("a", "a", 50), ("a", "b", 50)), distances=np.arange(100))
+    few = summarise(cuts, *answered(("a", "a", 20), ("a", "b", 20)))
+    margin = 1.96 * 0.5 / 39**0.5  # the standard error of a mean of 20 ones and 20 zeros
+    assert few.intervals["calibration_error"] == pytest.approx((0.4 - margin, 0.4 + margin), abs=1e-5)
+    assert formatting.confidence(result).startswith("Mean confidence 90.0% (90.0 to 90.0), calibration error 40.0% (")
+    assert formatting.decisions(result) == [
+        "Accepted 90 of 100 images: 90.0% (82.6 to 94.5). Their precision: 55.6% (45.3 to 65.4)",
+        "Unknown 10 of 100 images: 10.0% (5.5 to 17.4)",
+    ]
+    assert formatting.confidence(summarise(cuts, *answered(("a", "a", 9)))).count("too few to tell") == 2
+
+
+@pytest.mark.parametrize(("classes", "shown"), [(5, False), (6, False), (19, False), (20, True)])
+def test_top_5_is_stated_only_for_a_model_of_many_classes(classes, shown):
+    many = ModelCard(labels=[f"c{number}" for number in range(classes)], resize=ResizeRule(height=8, width=8))
+    result = summarise(many, [Sample(Path(str(number)), "c0") for number in range(classes)], np.eye(classes))
+    assert ("top-5" in formatting.headline(result, "it")) == shown
+    assert result.top5 is not None
+
+
+def test_many_classes_are_ranked_by_how_surely_their_recall_is_low():
+    many = ModelCard(labels=[f"c{number}" for number in range(40)], resize=ResizeRule(height=8, width=8))
+    pairs = [(each, each) for each in range(36)] + [(36, 39)] + [(37, 37), (37, 0)] * 20 + [(38, 0)] * 12
+    given = [Sample(Path(str(number)), f"c{truth}") for number, (truth, _) in enumerate(pairs)]
+    ranked = formatting.ranked_classes(summarise(many, given, np.eye(40)[[answer for _, answer in pairs]]))
+    assert [each.label for each in (*ranked[:3], ranked[-1])] == ["c38", "c37", "c36", "c39"]
+
+
+def test_the_page_shows_some_mistakes_of_so_many_and_holds_them_all(tmp_path):
+    given, rows = answered(("a", "a", 5), ("a", "b", 30))
+    given = [Sample(Path(f"={each.path}"), each.name, np.zeros((8, 8, 3), np.uint8)) for each in given]
+    write_page(tmp_path / "page.html", card(), given, result := summarise(card(), given, rows), "it")
+    assert (len(result.mistakes), len(result.other_mistakes)) == (24, 6)
+    page = " ".join((tmp_path / "page.html").read_text().split())
+    assert "Wrong on 30 of 35 images. Here are 24 of 30," in page
+    table = base64.b64decode(re.search('href="data:text/csv;base64,(.*?)"', page)[1]).decode()
+    assert list(csv.reader(table.splitlines()))[1:] == [[f"'={number}", "a", "b", "0.9"] for number in range(5, 35)]
 
 
 def test_near_duplicates_count_once_in_an_interval():

@@ -1,6 +1,5 @@
 """The training images whose labels are most likely wrong."""
 
-import csv
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from convserve.evaluation.figures import gallery
 from convserve.html import Section
 from convserve.model.card import ModelCard
 from convserve.runtime.outputs import Probabilities
-from convserve.terminal import inert
+from convserve.terminal import write_csv
 
 MOST_SHOWN = 48
 
@@ -38,10 +37,8 @@ def rank(samples: list[Sample], probabilities: Probabilities, card: ModelCard) -
 
 def write_table(path: Path, suspects: list[Suspect]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(("path", "label", "answer", "doubt"))
-        for sample, answer, doubt in suspects:
-            writer.writerow((*map(inert, (str(sample.path), sample.name, answer)), f"{doubt:.4f}"))
+        rows = ((str(sample.path), sample.name, answer, f"{doubt:.4f}") for sample, answer, doubt in suspects)
+        write_csv(("path", "label", "answer", "doubt"), rows, file)
 
 
 def section(suspects: list[Suspect], card: ModelCard, table: str, held_out: bool) -> Section:
@@ -51,9 +48,10 @@ def section(suspects: list[Suspect], card: ModelCard, table: str, held_out: bool
         if held_out
         else "The network has learnt most of them, so it misses some wrong labels."
     )
+    here = f"Here are the {min(len(doubted), MOST_SHOWN)} most doubtful. " if doubted else ""
     text = (
         f"The model disagrees with the labels of {len(doubted):,} of the {len(suspects):,} training images. {how} "
-        f"The {min(len(doubted), MOST_SHOWN)} most doubtful are shown, and {table} ranks them all."
+        f"{here}The file {table} ranks all {len(suspects):,}."
     )
     shown = [
         (each.sample, f"Labelled {each.sample.name or 'with nothing'}", f"looks like {each.answer or 'no label'}")

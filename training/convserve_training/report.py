@@ -1,11 +1,12 @@
 """What the report of a run adds to that of `eval`."""
 
 import dataclasses
+import math
 
 from convserve.decisions.cuts import describe
-from convserve.evaluation import Evaluation
+from convserve.evaluation import Evaluation, formatting
 from convserve.evaluation.figures import line_chart
-from convserve.evaluation.shares import stated
+from convserve.evaluation.shares import Share, stated
 from convserve.evaluation.shifts import Shift
 from convserve.html import Section, Table
 from convserve.model.card import ModelCard
@@ -15,7 +16,8 @@ from convserve_training.data.splits import TrainingSplits
 from convserve_training.selection import Trial
 
 
-def training(checkpoint: Checkpoint, splits: TrainingSplits) -> Section:
+def training(checkpoint: Checkpoint, splits: TrainingSplits, alone: Trial) -> Section:
+    """`alone` is the trial of the checkpoint's network."""
     recipe, history, kept = checkpoint.recipe, checkpoint.history, checkpoint.history[checkpoint.kept]
     facts = {
         "Network": recipe.arch + (", pretrained" if recipe.pretrained else ""),
@@ -26,15 +28,25 @@ def training(checkpoint: Checkpoint, splits: TrainingSplits) -> Section:
         "Time in training": f"{sum(epoch.seconds for epoch in history):,.0f} s",
         "Seed": recipe.seed,
     }
+    if not history[1:]:
+        return Section("Training", [Table((), list(facts.items()))])
+    name = "exact" if checkpoint.card.multi_label else "top1"
+    text = (
+        f"The curves follow {alone.name} alone, on the {alone.result.images:,} validation images. Epoch {kept.number} "
+        f"was kept, with {formatting.NAMES[name]} {formatting.figure(alone.result, name)}: the first row of the table "
+        "above. The training loss is on augmented images with smoothed labels, so it can lie above the validation loss."
+    )
     losses = {
-        "training (augmented, smoothed labels)": [(e.number, e.loss) for e in history if e.loss is not None],
+        "training": [(epoch.number, epoch.loss) for epoch in history if epoch.loss is not None],
         "validation": [(epoch.number, epoch.val_loss) for epoch in history],
     }
-    top1 = {"validation": [(epoch.number, epoch.val_top1) for epoch in history]}
+    top1 = [(epoch.number, epoch.val_top1) for epoch in history]
+    band = [(number, *ends) for number, share in top1 if (ends := Share(share, alone.result.groups).interval)]
     charts = (
-        [line_chart(losses, "epoch", "loss"), line_chart(top1, "epoch", "top-1", percent=True)] if history[1:] else []
+        line_chart(losses, "epoch", "loss"),
+        line_chart({"validation": top1}, "epoch", formatting.NAMES[name], percent=True, band=band),
     )
-    return Section("Training", [Table((), list(facts.items())), *charts])
+    return Section("Training", [Table((), list(facts.items())), text, *charts])
 
 
 def describe_images(splits: TrainingSplits) -> str:
@@ -42,36 +54,84 @@ def describe_images(splits: TrainingSplits) -> str:
     return ", ".join([f"{len(splits.train):,} images to train on", *ways])
 
 
-def tried(trials: list[Trial], images: int, how: str, card: ModelCard) -> Section:
-    text = (
-        f"These figures are from the {images:,} {how}, and guided the choices. They differ from the headline where "
-        "that is from other images. Each has its 95% interval. Times are for an image on one core, without decoding."
+def tried(trials: list[Trial], result: Evaluation, splits: TrainingSplits, card: ModelCard) -> Section:
+    """`result` is the headline's."""
+    how = (
+        "" if splits.folds is None else " In cross-validation, each image is answered by a head that has not learnt it."
     )
+    caption = f"Scored on the {_held_out(trials, splits)}.{how} Times are for an image on one core, without decoding."
+    cuts = [f"{line}." for line in describe(card.thresholds)] if card.thresholds else []
+    blocks = [caption, _table(trials), *_served(trials), " ".join(relation(trials, result, splits))]
     return Section(
-        "What was tried", [text, trials_table(trials), *(describe(card.thresholds) if card.thresholds else ())]
+        "What was tried", blocks + [" ".join(["The cuts were set on the table's images.", *cuts])] * bool(cuts)
     )
 
 
-def trials_table(trials: list[Trial]) -> Table:
-    """The last row is the model that is served."""
-    figures = {"top1": "Top-1", "balanced": "Mean recall"}
-    if trials[0].result.map is not None:
-        figures = {"map": "Mean average precision", "exact": "Every label right"}
+def tried_lines(trials: list[Trial], splits: TrainingSplits) -> list[str]:
+    """The same table, for the terminal."""
+    table = _table(trials)
+    rows = [[str(cell) for cell in row] for row in (table.headings, *table.rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return [f"Tried, on the {_held_out(trials, splits)}:", *lines, *_served(trials)]
+
+
+def relation(trials: list[Trial], result: Evaluation, splits: TrainingSplits) -> list[str]:
+    """How the headline, `result`, stands to the served model's row of the table, in sentences."""
+    if splits.scored is None:
+        return [
+            "The final score is the served model's row of the table, as no other images were left to score.",
+            "Those images also guided the choices, which can flatter it a little; a test split would not.",
+        ]
+    row, name = trials[-1].result, "top1" if result.map is None else "map"
+    return [
+        f"The table gives the served model {formatting.NAMES[name]} {formatting.figure(row, name)}, on the "
+        f"{row.images:,} images that guided the choices.",
+        f"The final score is {formatting.figure(result, name)}, on {result.images:,} other images that played no part "
+        "in them, so quote that one.",
+        _gap(row, result, name),
+    ]
+
+
+def _gap(one: Evaluation, other: Evaluation, name: str) -> str:
+    """By Newcombe's interval for the difference of two shares."""
+    lower, higher = sorted((one, other), key=lambda each: getattr(each, name))
+    low, high, low_ends, high_ends = (
+        getattr(lower, name),
+        getattr(higher, name),
+        lower.intervals[name],
+        higher.intervals[name],
+    )
+    if not low_ends or not high_ends:
+        return "The images are too few to tell whether the two differ."
+    if high - low <= math.hypot(low_ends[1] - low, high - high_ends[0]):
+        return "The two agree to within chance."
+    return "The two differ by more than chance explains, so check that both sets are like the images you will serve."
+
+
+def _held_out(trials: list[Trial], splits: TrainingSplits) -> str:
+    images = trials[0].result.images
+    if splits.folds is not None:
+        return f"{images:,} training {'and validation ' * bool(splits.val)}images, cross-validated"
+    return f"{images:,} validation images" + " held out of the train split" * (", val split" in splits.scored_name)
+
+
+def _table(trials: list[Trial]) -> Table:
+    """The last row is the model that is served. Its name can be a whole sentence, which `_served` gives."""
+    figures = ("top1", "balanced") if trials[0].result.map is None else ("map", "exact")
     rows = [
         [
-            f"{'Served: ' * (trial is trials[-1])}{trial.name}",
+            "Served" if trial is trials[-1] and trials[1:] else trial.name,
             *(stated(getattr(trial.result, key), trial.result.intervals.get(key)) for key in figures),
             f"{trial.ms:.3g}",
         ]
         for trial in trials
     ]
-    return Table(("Model", *figures.values(), "ms"), rows)
+    return Table(("Model", *(formatting.NAMES[key].capitalize() for key in figures), "ms"), rows)
 
 
-def lines(table: Table) -> list[str]:
-    rows = [[str(cell) for cell in row] for row in (table.headings, *table.rows)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+def _served(trials: list[Trial]) -> list[str]:
+    return [f"Served: {trials[-1].name}."] if trials[1:] else []
 
 
 def contents(

@@ -38,7 +38,7 @@ def publish(stages: list[Stage], splits: TrainingSplits, model: DeviceModel, run
     selection = select(stages, held_out, how, scratch / MODEL)
     card = selection.card
     if first.recipe.prefer:
-        note(f"Tried, on {len(held_out):,} {how}:", *report.lines(report.trials_table(selection.trials)))
+        note(*report.tried_lines(selection.trials, splits))
     # On the reference engine, so that the card's figure does not depend on what else is installed.
     classifier = Classifier(scratch / MODEL, "cpu", engine="onnxruntime")
     if splits.scored is None:
@@ -48,7 +48,10 @@ def publish(stages: list[Stage], splits: TrainingSplits, model: DeviceModel, run
 
     suspects = label_errors.rank(splits.train.samples + splits.val.samples, _judgements(stages, splits, model), card)
     label_errors.write_table(scratch / SUSPECTS, suspects)
-    sections = [report.training(first, splits), report.tried(selection.trials, len(held_out), how, card)]
+    sections = [
+        report.tried(selection.trials, result, splits, card),
+        report.training(first, splits, selection.trials[0]),
+    ]
     sections += [Section("Look into the data", splits.findings)] if splits.findings else []
     sections.append(label_errors.section(suspects, card, SUSPECTS, held_out=splits.folds is not None))
     shifts = write_page(
@@ -71,7 +74,11 @@ def publish(stages: list[Stage], splits: TrainingSplits, model: DeviceModel, run
     checkpoint.save(run)
     for name in files:
         (scratch / name).replace(run / name)
-    note(*(describe(card.thresholds) if card.thresholds else ()), headline(result, splits.scored_name))
+    note(*(describe(card.thresholds) if card.thresholds else ()))
+    note(
+        *(report.relation(selection.trials, result, splits) if first.recipe.prefer else ()),
+        headline(result, splits.scored_name),
+    )
 
 
 def _judgements(stages: list[Stage], splits: TrainingSplits, model: DeviceModel) -> Probabilities:

@@ -70,8 +70,8 @@ def _show(result: Comparison) -> None:
 
 
 def _most_moved(classes: list[ClassChange]) -> list[ClassChange]:
-    """In their order. Classes without a score come by the change in their answers already."""
-    largest = sorted(classes, key=lambda each: -abs(each.accuracy.change) if each.accuracy else 0)[:MOST_ROWS]
+    """In their order."""
+    largest = formatting.by_change(classes)[:MOST_ROWS]
     return [each for each in classes if each in largest]
 
 

@@ -12,8 +12,6 @@ from convserve.evaluation import Evaluation, formatting
 from convserve.evaluation.api import evaluate
 from convserve.terminal import print_table, printable
 
-MAX_CLASSES_SHOWN = 20
-
 
 def command(
     model: ModelArgument,
@@ -44,13 +42,12 @@ def command(
 
 
 def _print_tables(result: Evaluation, described: str) -> None:
-    shown, title = [score for score in result.classes if score.images], None
-    if len(shown) > MAX_CLASSES_SHOWN:
-        title = f"The worst {MAX_CLASSES_SHOWN} of {len(shown)} classes"
-        shown = sorted(shown, key=lambda score: score.recall or 0)[:MAX_CLASSES_SHOWN]
+    shown, title = [score for score in formatting.ranked_classes(result) if score.images], None
+    if len(shown) > (most := formatting.MOST_CLASSES_UNSORTED):
+        shown, title = shown[:most], f"The worst {most} of {len(shown):,} classes; --html and --json have all"
     print_table(*formatting.class_rows(result, shown), title)
     print_table(*formatting.coverage_rows(result))
     print(printable(formatting.headline(result, described)))
-    print(f"Mean confidence {result.confidence:.2%}, calibration error {result.calibration_error:.2%}")
-    for line in formatting.decisions(result):
-        print(line)
+    print(formatting.mistakes(result) + "; --html and --json list them all" * bool(result.mistakes))
+    print(formatting.confidence(result), *formatting.decisions(result), sep="\n")
+    print("Brackets hold 95% intervals")

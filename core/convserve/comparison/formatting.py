@@ -73,6 +73,11 @@ def classes_in_play(result: Comparison) -> list[ClassChange]:
     return [each for each in result.classes if each.accuracy or each.old_answers or each.new_answers]
 
 
+def by_change(classes: Sequence[ClassChange]) -> list[ClassChange]:
+    """The largest change first. Classes without a score come by the change in their answers already."""
+    return sorted(classes, key=lambda each: -abs(each.accuracy.change) if each.accuracy else 0)
+
+
 def class_rows(result: Comparison, classes: Sequence[ClassChange]) -> Rows:
     figure = "recall" if result.metric == "top1" else "average precision"
     headings = ["Class", "Old answers", "New answers", "Images", f"Old {figure}", f"New {figure}", "Change"]

@@ -30,7 +30,8 @@ def write_page(path: Path, result: Comparison, samples: Sequence[Sample], rule: 
             caption = f"{len(shown):,} of {len(changes):,}, as the new model sees them, with its surest first."
             title = "Other changed answers" if effect is None and result.accuracy else title
             sections.append(Section(title, [caption, gallery(rule, map(captioned, shown))]))
-    sections.append(Section("Classes", [Table(*formatting.class_rows(result, formatting.classes_in_play(result)))]))
+    classes = formatting.class_rows(result, formatting.by_change(formatting.classes_in_play(result)))
+    sections.append(Section("Classes", ["The largest change comes first.", Table(*classes)]))
     if result.unreadable:
         sections.append(Section("Unreadable files", [Table(("File", "Cause"), list(result.unreadable.items()))]))
     findings = formatting.findings(result)

@@ -14,8 +14,8 @@ from convserve.datasets import Sample
 from convserve.decisions.cuts import Bools
 from convserve.decisions.intervals import Z_95, group_numbers
 from convserve.decisions.rule import Floats
-from convserve.evaluation.paired import jackknife_margin, mean_average_precision, share_change_interval
-from convserve.evaluation.shares import FEWEST_TO_TELL
+from convserve.evaluation.paired import mean_average_precision, share_change_interval
+from convserve.evaluation.shares import FEWEST_TO_TELL, jackknife_margin
 
 
 class Case(NamedTuple):

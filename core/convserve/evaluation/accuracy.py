@@ -12,7 +12,7 @@ from convserve.decisions.cuts import Bools, Tradeoff
 from convserve.decisions.intervals import Groups, group_numbers
 from convserve.decisions.rule import Floats, answers
 from convserve.evaluation.scoring import LeftOut, score
-from convserve.evaluation.shares import Interval, Share, mean_interval, share_of
+from convserve.evaluation.shares import Interval, Share, jackknife_interval, mean_interval, share_of
 from convserve.model.card import Accuracy, ModelCard, OperatingPoint, Thresholds
 from convserve.runtime.classifier import Classifier
 
@@ -68,9 +68,10 @@ class Evaluation:
     map: float | None  # multi-label models only: the mean average precision
     exact: float | None  # multi-label models only: the share of images with every label right
     unknown: float | None  # the share of unknown images, if the model tells them
-    intervals: dict[str, Interval | None]  # 95%, of each figure above that is not None; None if too few to tell
+    intervals: dict[str, Interval | None]  # 95%, of the figures above and of the two on confidence; None if too few
     images: int  # those that were scored; the rest are in `unreadable`, `trained_on` and `missing`
     groups: int  # how many are left of those if near-duplicates count once
+    model_classes: int
     confidence: float  # the mean probability of the top class
     calibration_error: float  # the mean gap between confidence and top-1, over the images of all bins
     accepted: OperatingPoint | None  # at the model's own cut, if that accepts any image
@@ -79,9 +80,14 @@ class Evaluation:
     confusion: list[Confusion]  # the cells of the matrix that are not 0; a multi-label model has none
     calibration: list[Bin]
     mistakes: list[Mistake]  # the most confident ones
+    other_mistakes: list[Mistake]  # all the rest, in the same order
     unreadable: dict[str, str]  # path -> cause
     trained_on: int  # images that were left out, as the model was trained on them
     missing: dict[str, int]  # a class that was left out, as the model lacks it -> its images
+
+    @property
+    def all_mistakes(self) -> list[Mistake]:
+        return self.mistakes + self.other_mistakes
 
     def accuracy(self, data: str) -> Accuracy:
         return Accuracy(
@@ -128,6 +134,13 @@ def summarise(
     figures = {name: float(np.mean([share.value for share in shares])) for name, shares in parts.items() if shares}
     bins, tradeoff = _calibration(confidence, places < 1), Tradeoff(card, probabilities, truths, numbers, far)
     cells = Counter(() if card.multi_label else zip(truths.argmax(axis=1).tolist(), top.tolist(), strict=True))
+    intervals = {name: mean_interval(parts[name]) for name in figures} | {
+        "confidence": jackknife_interval(lambda used: float(confidence[used].mean()), numbers),
+        "calibration_error": jackknife_interval(
+            lambda used: _mean_gap(_calibration(confidence[used], places[used] < 1)), numbers
+        ),
+    }
+    mistakes = _mistakes(card, samples, probabilities, truths, given)
     return Evaluation(
         top1=figures["top1"],
         top5=figures["top5"],
@@ -135,17 +148,19 @@ def summarise(
         map=figures.get("map"),
         exact=figures.get("exact"),
         unknown=figures.get("unknown"),
-        intervals={name: mean_interval(parts[name]) for name in figures},
+        intervals=intervals,
         images=len(samples),
         groups=int(numbers.max()) + 1,
+        model_classes=len(card.labels),
         confidence=float(confidence.mean()),
-        calibration_error=sum(each.images * abs(each.confidence - each.top1) for each in bins) / len(samples),
+        calibration_error=_mean_gap(bins),
         accepted=tradeoff.at(cuts.accept),
         coverage=tradeoff.curve(cuts.accept),
         classes=classes,
         confusion=[Confusion(*cell, images) for cell, images in sorted(cells.items())],
         calibration=bins,
-        mistakes=_mistakes(card, samples, probabilities, truths, given),
+        mistakes=mistakes[:MOST_MISTAKES],
+        other_mistakes=mistakes[MOST_MISTAKES:],
         **vars(left_out or LeftOut()),
     )
 
@@ -207,6 +222,10 @@ def _calibration(confidence: NDArray[np.float64], right: Bools) -> list[Bin]:
     return [Bin(int(held.sum()), float(confidence[held].mean()), float(right[held].mean())) for held in members]
 
 
+def _mean_gap(bins: list[Bin]) -> float:
+    return sum(each.images * abs(each.confidence - each.top1) for each in bins) / sum(each.images for each in bins)
+
+
 def _mistakes(
     card: ModelCard, samples: Sequence[Sample], probabilities: Floats, truths: Bools, given: Bools
 ) -> list[Mistake]:
@@ -222,5 +241,5 @@ def _mistakes(
         Mistake(
             str(samples[wrong[each]].path), names(truths[wrong[each]]), names(given[wrong[each]]), float(surest[each])
         )
-        for each in np.argsort(-surest, kind="stable")[:MOST_MISTAKES]
+        for each in np.argsort(-surest, kind="stable")
     ]

@@ -16,17 +16,22 @@ from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ResizeRule
 
 Curve = Sequence[tuple[float, float]]
+Band = Sequence[tuple[float, float, float]]  # across, and the ends of a 95% interval there
 
 THUMBNAIL_PX = 128
 
 
-def line_chart(curves: Mapping[str, Curve], across: str, up: str, percent: bool = False, ideal: bool = False) -> Chart:
+def line_chart(
+    curves: Mapping[str, Curve], across: str, up: str, percent: bool = False, ideal: bool = False, band: Band = ()
+) -> Chart:
     """`percent` formats the vertical axis. `ideal` draws the diagonal of a chart whose axes both run from 0 to 1."""
-    figure = Figure(figsize=(5.2, 3.2), layout="constrained")
+    figure = Figure(figsize=(4.6, 3), layout="constrained")
     axes = figure.add_subplot(xlabel=across, ylabel=up)
     axes.grid(alpha=0.3)
     for name, points in curves.items():
         axes.plot(*zip(*points, strict=True), marker="o" if len(points) <= 40 else "", markersize=4, label=name)
+    if band:
+        axes.fill_between(*zip(*band, strict=True), alpha=0.15, label="95% interval")
     if ideal:
         axes.plot((0, 1), (0, 1), "--", color="grey", linewidth=1, label="perfectly calibrated", zorder=1)
     if percent:

@@ -1,8 +1,5 @@
 """Intervals for two models on the same images. Pairing cancels what makes an image hard for both."""
 
-import math
-from collections.abc import Callable
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -11,8 +8,6 @@ from convserve.decisions.intervals import Z_95
 from convserve.decisions.rule import Floats
 from convserve.evaluation.accuracy import average_precision
 from convserve.evaluation.shares import FEWEST_TO_TELL, Interval
-
-_BLOCKS = 40  # of groups, each left out in turn
 
 
 def share_change_interval(old: Bools, new: Bools, groups: NDArray[np.int64]) -> Interval | None:
@@ -29,13 +24,6 @@ def share_change_interval(old: Bools, new: Bools, groups: NDArray[np.int64]) -> 
     middle = float(gains.sum() / weights.sum())
     margin = Z_95 * float(np.linalg.norm(gains - middle * weights) / weights.sum())
     return max(-1.0, min(measured, middle - margin)), min(1.0, max(measured, middle + margin))
-
-
-def jackknife_margin(figure: Callable[[Bools], float], groups: NDArray[np.int64]) -> float:
-    """Half the width of a 95% interval for `figure`, which takes the images to use."""
-    blocks = np.unique(groups, return_inverse=True)[1] % _BLOCKS
-    figures = [figure(blocks != block) for block in np.unique(blocks)]
-    return Z_95 * math.sqrt((len(figures) - 1) * np.var(figures))
 
 
 def mean_average_precision(probabilities: Floats, truths: Bools) -> float:

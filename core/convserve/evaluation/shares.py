@@ -1,17 +1,19 @@
 """A measured share, with the count and the interval without which it is not stated."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from convserve.decisions.intervals import wilson
+from convserve.decisions.intervals import Z_95, wilson
 
 Interval = tuple[float, float]
 
 FEWEST_TO_TELL = 10  # independent images
 TOO_FEW = "too few to tell"
+_BLOCKS = 40  # of groups, each left out in turn
 
 
 class Share(NamedTuple):
@@ -35,6 +37,21 @@ def mean_interval(shares: Sequence[Share]) -> Interval | None:
     values, counts = np.transpose(shares)
     below, above = (float(np.linalg.norm(end - values)) / len(shares) for end in wilson(values, counts))
     return float(values.mean()) - below, float(values.mean()) + above
+
+
+def jackknife_margin(figure: Callable[[NDArray[np.bool_]], float], groups: NDArray[np.int64]) -> float:
+    """Half the width of a 95% interval for `figure`, which takes the images to use."""
+    blocks = np.unique(groups, return_inverse=True)[1] % _BLOCKS
+    figures = [figure(blocks != block) for block in np.unique(blocks)]
+    return Z_95 * math.sqrt((len(figures) - 1) * np.var(figures))
+
+
+def jackknife_interval(figure: Callable[[NDArray[np.bool_]], float], groups: NDArray[np.int64]) -> Interval | None:
+    """95%, of a figure from 0 to 1 that is no plain share."""
+    if len(np.unique(groups)) < FEWEST_TO_TELL:
+        return None
+    value, margin = figure(np.ones(len(groups), bool)), jackknife_margin(figure, groups)
+    return round(max(0, value - margin), 6), round(min(1, value + margin), 6)
 
 
 def stated(value: float | None, interval: Interval | None, digits: int = 1) -> str:

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from convserve.datasets import Sample
+from convserve.decisions.intervals import group_numbers
 from convserve.decisions.rule import answers
+from convserve.evaluation.shares import Interval, Share
 from convserve.imaging.decode import Pixels
 from convserve.imaging.preprocess import to_pixels
 from convserve.model.card import ResizeRule
@@ -23,6 +25,7 @@ class Shift:
     pixels: int  # of the model's input
     images: int
     unchanged: float  # the share that keeps its top class, or all its labels
+    interval: Interval | None  # 95%; None if too few to tell
 
 
 def images_tried(rule: ResizeRule) -> int:
@@ -44,7 +47,11 @@ def shift_survival(classifier: Classifier, samples: Sequence[Sample]) -> list[Sh
 
     with ThreadPoolExecutor(classifier.cores) as pool:
         shares = np.mean(list(pool.map(survives, range(len(chosen)))), axis=0).tolist()
-    return [Shift(distance, len(chosen), share) for distance, share in zip(DISTANCES_PX, shares, strict=True)]
+    groups = len(set(group_numbers([sample.group for sample in chosen], len(chosen))))
+    return [
+        Shift(distance, len(chosen), share, Share(share, groups).interval)
+        for distance, share in zip(DISTANCES_PX, shares, strict=True)
+    ]
 
 
 def _moved(pixels: Pixels, down: int, right: int) -> Pixels:

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from convserve.decisions.intervals import Z_95
-from convserve.evaluation.paired import jackknife_margin
 from convserve.evaluation.paired import mean_average_precision as mean_average_precision
+from convserve.evaluation.shares import jackknife_margin
 from convserve.runtime.outputs import Probabilities
 
 
