@@ -1,4 +1,4 @@
-"""The figures of docs/reliability.md. They depend on an idle machine, so `make soak` runs them and CI does not."""
+"""Overload, memory and response times. They need an idle machine, so `make soak` runs them and CI does not."""
 
 import collections
 import json

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from convserve_service.models.store import Entry
 from convserve_service.settings import SettingsError
 
-# How long a web-sized JPEG's request holds Python's GIL, whatever the model. docs/serving.md has the measurement.
+# How long a web-sized JPEG's request holds Python's GIL, whatever the model. `py-spy record --gil` on a
+# saturated process of an AMD Zen 5 gave 0.34 ms with MobileNetV3 and 0.35 ms with ResNet-18.
 GIL_S = 0.00035
 # Of the time, if decoding took none. On two cores, this is about where one process catches up with two.
 MOST_GIL_SHARE = 0.5
