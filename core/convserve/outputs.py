@@ -1,6 +1,7 @@
 """The check of every option that names a file to write. A slip of the keyboard must not cost anyone a file."""
 
 import codecs
+import re
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,6 +16,7 @@ Kind = Literal["model", "page", "embeddings file", "table of predictions"]
 _PAGE_SIGNATURE = b"""<meta http-equiv="Content-Security-Policy" content="default-src 'none'"""
 
 _TABLE_OPENINGS = (b"path,label,probability,index,", b'{"path":"')
+_TABLE_HEADING = re.compile(rb"path\W+label\W+probability\W+index\W.*\berror\W+model\W")  # however it was saved since
 
 
 def check_output(option: str, path: Path, kind: Kind, inputs: Iterable[Path | None] = ()) -> None:
@@ -68,8 +70,10 @@ def _is_table(path: Path) -> bool:
     """Every row names its model. A kill or a power cut may have left only a part of the first line."""
     with path.open("rb") as file:
         first = file.readline(1 << 24).removeprefix(codecs.BOM_UTF8)
+    if _TABLE_HEADING.match(first.removeprefix(b'"')):
+        return True
     if first.endswith(b"\n") and b"\0" not in first:
-        return first.startswith(_TABLE_OPENINGS) and (b",error,model," in first or b'"model":"sha256:' in first)
+        return first.startswith(_TABLE_OPENINGS) and b'"model":"sha256:' in first
     torn = first.partition(b"\0")[0] or first.lstrip(b"\0")
     return any(torn[: len(opening)] == opening[: len(torn)] for opening in _TABLE_OPENINGS)
 

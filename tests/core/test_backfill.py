@@ -143,6 +143,42 @@ def test_a_failure_stays_counted_until_its_row_is_deleted(colours, here):
     assert [row["label"] for row in rows(out)] == ["blue", "green", "red", "red"]
 
 
+def saved_again(path, table, **dialect):
+    with path.open("w", newline="") as file:
+        csv.writer(file, **dialect).writerows(table)
+    return path.read_bytes()
+
+
+def test_a_table_resumes_with_quoted_cells_and_a_cleared_row(colours, here):
+    command(colours, [paint := colour_folders(here / "paint", each=1)], out=(out := here / "t.csv"))
+    heading, blue, green, red = csv.reader(out.read_text().splitlines())
+    saved = saved_again(out, [heading, blue, [""] * len(green), red], quoting=csv.QUOTE_ALL)
+    command(colours, [paint], out=out, resume=True)
+    assert out.read_bytes().startswith(saved)
+    assert [row["label"] for row in rows(out)] == ["blue", "", "red", "green"]
+
+
+@pytest.mark.parametrize(
+    ("dialect", "cause"),
+    [({"delimiter": ";"}, "separators"), ({"delimiter": "\t"}, "separators"), ({"lineterminator": "\r"}, "line ends")],
+)
+def test_a_table_saved_in_another_dialect_is_kept_and_the_cause_named(colours, here, dialect, cause):
+    command(colours, [paint := colour_folders(here / "paint", each=1)], out=(out := here / "t.csv"))
+    saved = saved_again(out, list(csv.reader(out.read_text().splitlines())), **dialect)
+    for resume in (True, False):
+        with pytest.raises(DataError, match=f"{cause}.*CSV UTF-8"):
+            command(colours, [paint], out=out, resume=resume)
+        assert out.read_bytes() == saved
+
+
+def test_a_column_that_someone_added_is_not_overwritten(colours, here):
+    command(colours, [paint := colour_folders(here / "paint", each=1)], out=(out := here / "t.csv"))
+    saved = saved_again(out, [[*row, "checked"] for row in csv.reader(out.read_text().splitlines())])
+    with pytest.raises(DataError, match="'checked' was added"):
+        command(colours, [paint], out=out)
+    assert out.read_bytes() == saved
+
+
 @pytest.mark.parametrize("name", ["t.csv", "t.jsonl"])
 def test_rows_of_two_runs_are_never_mixed(colours, here, name):
     paint, other = colour_folders(here / "paint", each=1), colour_model(here / "other.onnx", logit_scale=1)

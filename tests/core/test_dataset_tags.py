@@ -160,6 +160,8 @@ def test_a_group_column(read):
     ("heading", "rows", "options", "message"),
     [
         ("cat,dog", ["1,1"] * 10 + ["1,2"], {}, "line 12 .* '2' under 'dog'; write 0 or 1"),
+        ("cat,dog,owl", ["1,1,0", "0,1,NaN", "1,0,1"], {}, "line 3 .* 'NaN' under 'owl'; write 0 or 1"),
+        ("cat,dog,owl", ["1,1,#N/A", "0,1,NA", "1,0,1"], {"multi_label": True}, "line 2 .* '#N/A' under 'owl'"),
         ("cat,dog", ["1,0", "1,1"], {"multi_label": False}, "'cat' on line 3 and 'dog' on line 3.*--multi-label"),
         ("label,group", [",1", ",2"], {}, "'label' .* is empty"),
         ("annotator,id", ["1,1", "1,2"], {}, "nothing beside the path"),

@@ -18,7 +18,12 @@ from convserve.runtime.answer import Answer
 
 FLUSH_S = 0.2  # about as much finished work as a kill can cost
 _STAMPED = ("model", "top_k", "min_confidence")
+_SAVE = 'save it as "CSV UTF-8" with one comma between columns'
 _AFRESH = "choose another --out, or remove the file to start again"
+
+
+class _ResavedError(DataError):
+    """Another program saved the table, which may hold a person's edits or an unfinished run."""
 
 
 def run_stamp(model: Path, top_k: int, min_confidence: float | None) -> Stamp:
@@ -46,8 +51,12 @@ class Table:
 
     def restart(self, files: FileList) -> None:
         """Empty the table, unless that would throw away an unfinished run."""
-        with contextlib.suppress(DataError):  # it is that of another model
+        try:
             self._cross_off(files)
+        except _ResavedError:
+            raise
+        except DataError:  # it is that of another model
+            pass
         if 0 < len(files) < files.total:
             raise DataError(
                 f"{self._path} has rows for {files.total - len(files):,} of these {files.total:,} images; "
@@ -68,18 +77,28 @@ class Table:
         rows = end = 0
         self._file.seek(0)
         for number, line in enumerate(self._file, 1):
+            if b"\r" in line.rstrip():  # the whole file would pass for one torn line
+                raise _ResavedError(f"{self._path} has the line ends of old Macs; {_SAVE}, {_AFRESH}")
             if not line.endswith(b"\n") or b"\0" in line:  # a power cut can leave blocks of zeros
                 break
             end += len(line)
             line = line.removeprefix(codecs.BOM_UTF8)
             if number == 1 and self._lines.heading:
-                if line.strip() != self._lines.heading.strip():
-                    raise DataError(f"{self._path} has other columns; give the model and options of before, {_AFRESH}")
-            elif line.strip():
+                self._check_heading(line.strip().replace(b'"', b""))
+            elif line.strip(b'," \t\r\n'):  # a spreadsheet leaves the commas of a row that was cleared
                 row = self._parse(line, number)
                 rows += 1
                 self.earlier_failures += files.cross_off(row["path"]) and bool(row.get("error"))
         return rows, end
+
+    def _check_heading(self, found: bytes) -> None:
+        if found.startswith(b"path"):  # and not JSON
+            if not found.startswith(b"path,label,"):
+                raise _ResavedError(f"{self._path} was saved with other separators; {_SAVE}, {_AFRESH}")
+            if (last := found.rpartition(b",")[2].decode(errors="replace")) not in _STAMPED:
+                raise _ResavedError(f"the column {last!r} was added to {self._path}; remove it, {_AFRESH}")
+        if found != self._lines.heading.strip():
+            raise DataError(f"{self._path} has other columns; give the model and options of before, {_AFRESH}")
 
     def _parse(self, line: bytes, number: int) -> dict[str, str]:
         try:

@@ -31,6 +31,7 @@ _FLAGS = {
     **dict.fromkeys(("true", "yes", "y", "t", "x", "1", "+1"), True),
     **dict.fromkeys(("false", "no", "n", "f", "", "0", "-1"), False),
 }
+_MISSING = re.compile(r"(?i)nan|n/?a|<na>|null|none|#.+")  # as pandas, R, databases and failed formulas write it
 _ZERO_DECIMALS = re.compile(r"(?<=\d)([.,]0*)?(e\+?0+)?$")  # 1.0, 1,00 and NumPy's 1.000e+00
 _SplitOf = Callable[[CsvRow], str | None]
 
@@ -97,9 +98,9 @@ def find_columns(file: Path, heading: CsvRow, body: list[CsvRow], paths: int, mu
 
 
 def _is_flag(body: list[CsvRow], column: int) -> bool:
-    """A few other values do not make it something else: they are slips, to be reported."""
-    cells = [cell for row in body if (cell := row.cell(column))]
-    return sum(flag(cell) is not None for cell in cells) >= 0.9 * len(cells)
+    """Missing values, and a few others, do not make it something else: they are slips, to be reported."""
+    cells = [cell for row in body if (cell := row.cell(column)) and not _MISSING.fullmatch(cell)]
+    return bool(cells) and sum(flag(cell) is not None for cell in cells) >= 0.9 * len(cells)
 
 
 def _is_one_hot(body: list[CsvRow], columns: list[int]) -> bool:
