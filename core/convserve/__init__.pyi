@@ -1,5 +1,3 @@
-from convserve_training.api import train as train
-
 from convserve.comparison.api import compare as compare
 from convserve.errors import ConvserveError as ConvserveError
 from convserve.evaluation.api import evaluate as evaluate
@@ -11,3 +9,4 @@ from convserve.runtime.answer import Prediction as Prediction
 from convserve.runtime.classifier import Classifier as Classifier
 from convserve_export.api import export as export
 from convserve_export.optimize.pipeline import optimize as optimize
+from convserve_training.api import train as train

@@ -43,7 +43,7 @@ def test_some_rows_get_the_heads_that_they_have_among_all():
 
 
 def test_a_rare_class_is_recalled_as_well_as_a_common_one():
-    """The best even-handed cut recalls 86% of each. One that follows the counts would find a third of the rare class."""
+    """The best even-handed cut recalls 86% of each. One that follows the counts finds a third of the rare class."""
     classes, new = (torch.arange(8000) < 400).long(), torch.arange(4000) % 2
     head = regressions(clusters(classes, 1.5), classes, 2)[-1]
     right = (head(clusters(new, 1.5)).argmax(dim=1) == new).float()
