@@ -9,7 +9,6 @@ from typing import Annotated
 
 import typer
 
-from convserve.outputs import check_output
 from convserve_loadtests.protocols import Protocol
 from convserve_loadtests.shapes import DEFAULT_DURATION_S, Shape
 
@@ -52,6 +51,7 @@ def command(
 ) -> None:
     """Load-test a running server: failures, whether it keeps up, latency, accuracy, and where the time went."""
     # aiohttp, numpy and pydantic take most of a second to import; --help should not.
+    from convserve.outputs import check_output
     from convserve.terminal import note
     from convserve_loadtests.display import show
     from convserve_loadtests.formatting import cautions

@@ -44,7 +44,7 @@ def findings(report: Report) -> list[str]:
             f"For {pace.behind_s:,.1f} of the {summary.duration_s:,.1f} s, first at {pace.first_behind_s:,.1f} s, over "
             f"{MOST_FAILED:.0%} of requests failed or the median latency was over {pace.median_limit_ms:,.0f} ms."
         )
-        found.append(f"Over the whole run, {summary.good_per_s:,.1f} good answers came in a second.")
+        found.append(f"The whole run averaged {summary.good_per_s:,.1f} good answers a second.")
     return found
 
 
@@ -134,7 +134,8 @@ def _verdict(summary: Summary, pace: KeepingUp) -> str:
     if pace.kept_up:
         shape = f"a {load.shape} to " if load.shape in ("ramp", "spike") else ""
         return f"The server kept up with {shape}{pace.up_to_per_s:,.1f} requests a second"
-    who = "The server or the generator" if summary.generator.bottleneck else "The server"
+    in_doubt = summary.generator.bottleneck and not (summary.refused or summary.errors)
+    who = "The server or the generator" if in_doubt else "The server"
     if pace.up_to_per_s:
         return f"{who} fell behind above about {pace.up_to_per_s:,.1f} requests a second, short of {load.rate:,.1f}"
     return f"{who} did not keep up with {load.rate:,.1f} requests a second"

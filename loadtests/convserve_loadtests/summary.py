@@ -27,7 +27,7 @@ class Summary:
     duration_s: float
     offered_per_s: float
     good_per_s: float
-    peak_good_per_s: float | None  # while the shape is at its peak; None if the run ended before that
+    peak_good_per_s: float | None  # of a closed loop that reached its shape's peak, while it was there
     keeping_up: KeepingUp | None
     last_good_s: float | None  # when the last request that got a good answer was planned
     requests: int
@@ -64,13 +64,14 @@ def summarise(driver: Driver, requests: Requests, server: ServerTime | None) -> 
     lag_ms = _spread(requests.lag) if driver.load.rate else None
     timeline = [window(start, end) for start, end in itertools.pairwise(edges)]
     peak_start, peak_end = (share * driver.load.duration_s for share in PEAKS[driver.load.shape])
+    peak = window(peak_start, min(peak_end, seconds)) if driver.load.concurrency and peak_start < seconds else None
     good = requests.planned[requests.outcome == RequestOutcome.GOOD]
     return Summary(
         load=driver.load,
         duration_s=seconds,
         offered_per_s=whole.offered_per_s,
         good_per_s=whole.good_per_s,
-        peak_good_per_s=window(peak_start, min(peak_end, seconds)).good_per_s if peak_start < seconds else None,
+        peak_good_per_s=peak.good_per_s if peak else None,
         keeping_up=keeping_up(driver.load, requests, timeline),
         last_good_s=float(good[-1]) if len(good) else None,
         requests=len(requests),

@@ -1,5 +1,9 @@
 import base64
 import re
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
 
 from convserve import Classifier
 from convserve.datasets import Sample
@@ -48,8 +52,27 @@ def test_confusions_are_a_matrix_or_with_many_classes_a_list(colours, tmp_path, 
 
     def cells():
         table = re.search("<table.*?</table>", page_of(colours, tmp_path, answers), re.DOTALL)[0]
+        table = re.sub("</?div[^>]*>", "", table)
         return [re.findall("<t[hd][^>]*>([^<]*)</t[hd]>", row) for row in table.split("<tr>")[2:]]
 
     assert cells() == [["red", "1", "", ""], ["green", "", "1", "1"], ["blue", "2", "", ""]]
     monkeypatch.setattr("convserve.evaluation.html_report.MOST_MATRIX_CLASSES", 2)
     assert cells() == [["blue", "red", "2"], ["green", "blue", "1"]]
+
+
+@pytest.mark.real_data  # it needs Chromium
+def test_every_value_is_in_sight_on_a_phone_and_long_tables_are_folded(colours, tmp_path):
+    long, figure = "a_name_without_any_space_" * 4, "100.0% (95.9 to 100.0)"
+    tables = [Table(list("abcdefg"), [[long, *[figure] * 6]] * 603), Table(("File", "Old", "New"), [[long] * 3])]
+    page_of(colours, tmp_path, [("red", "red"), ("red", "blue")], [Section("Tables", tables)])
+    beyond = "cells => cells.filter(cell => cell.getBoundingClientRect().right > innerWidth).length"
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.goto((tmp_path / "page.html").as_uri())
+        rows = page.locator("section").first.locator("tbody tr:visible")
+        assert rows.count() == 20 + 1
+        page.get_by_text("The other 583 rows").click()
+        assert rows.count() == 603 + 1
+        for width in (320, 375, 600, 1200):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.eval_on_selector_all("th, td, img", beyond) == 0

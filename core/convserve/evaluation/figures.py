@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -34,6 +34,8 @@ def line_chart(
         axes.fill_between(*zip(*band, strict=True), alpha=0.15, label="95% interval")
     if ideal:
         axes.plot((0, 1), (0, 1), "--", color="grey", linewidth=1, label="perfectly calibrated", zorder=1)
+    if all(isinstance(x, int) for points in curves.values() for x, _ in points):
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     if percent:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.legend(frameon=False)
