@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,6 +11,8 @@ from convserve.errors import ConvserveError
 from convserve.model.card import Accuracy, Thresholds
 from convserve_export.size import Size
 from convserve_training.config import Precision, Preference, Resize, TorchDevice, TrainOptions
+
+PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,10 @@ class TrainResult:
 
 
 def train(
-    data: str | os.PathLike[str],
-    out: str | os.PathLike[str],
+    data: PathLike | Sequence[PathLike],
+    out: PathLike,
     *,
+    from_run: PathLike | None = None,
     class_depth: int | None = None,
     multi_label: bool | None = None,
     arch: str | None = None,
@@ -52,14 +56,29 @@ def train(
 ) -> TrainResult | None:
     """Train a classifier into the folder `out`, as `convserve train` does. `size` is a side, or (width, height).
 
-    Under torchrun, only the first process gets a result.
+    `data` may be a list of sources, and `from_run` is `--from`. Under torchrun, only the first process gets a result.
     """
     started = time.monotonic()
     if resume and overwrite:
         raise ConvserveError("choose one of --resume and --overwrite")
+    if target is not None and not 0 < target < 1:
+        raise ConvserveError(f"--target is {target:g}, which is not between 0 and 1; for 99%, give 0.99")
+    if not (sources := [Path(each) for each in ([data] if isinstance(data, str | os.PathLike) else data)]):
+        raise ConvserveError("there is no data; give at least one source")
+    earlier = None if from_run is None else Path(from_run)
+    if earlier and earlier.is_file():  # such as a TrainResult, which stands for its model file
+        earlier = earlier.parent
     options = TrainOptions(
-        *(arch, pretrained, (size, size) if isinstance(size, int) else size, epochs, minutes, batch_size),
-        *(learning_rate, flip, precision, seed),
+        arch=arch,
+        pretrained=pretrained,
+        epochs=epochs,
+        minutes=minutes,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        flip=flip,
+        precision=precision,
+        seed=seed,
+        size=(size, size) if isinstance(size, int) else size,
         resize=resize,
         prefer=prefer,
         target=target,
@@ -72,7 +91,7 @@ def train(
     from convserve_training.run_folder import PAGE
 
     if_exists: Literal["resume", "overwrite", "refuse"] = "resume" if resume else "overwrite" if overwrite else "refuse"
-    model = run.train(Path(data), Path(out), options, if_exists, device, started, class_depth, multi_label)
+    model = run.train(sources, Path(out), options, if_exists, device, started, class_depth, multi_label, earlier)
     if not model or not (card := read_card(read_model(model))):
         return None
     return TrainResult(model, Path(out, PAGE), card.labels, card.accuracy, card.thresholds, time.monotonic() - started)

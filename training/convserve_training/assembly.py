@@ -5,93 +5,33 @@ Every head has learnt all the images, so a variant is scored through the held-ou
 
 import itertools
 import platform
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
-import onnx
-import onnx_ir as ir
-import torch
 
 from convserve.cpus import cpu_budget
 from convserve.datasets import truth_matrix
 from convserve.decisions.rule import answers
 from convserve.evaluation.held_out import FEWEST_IMAGES
-from convserve.features.graph import keep_outputs
 from convserve.model.card import ModelCard, Optimization, VariantResult
 from convserve.runtime.agreement import divergences
-from convserve.runtime.devices import Engine
-from convserve.runtime.engines import has_openvino
 from convserve.runtime.outputs import Probabilities
 from convserve.terminal import note
-from convserve_export.from_torch.exporter import export
-from convserve_export.graph_edits import editable
 from convserve_export.optimize.comparison import kept_precision, kept_share, mean_average_precision
-from convserve_export.optimize.heads import head_inputs
-from convserve_export.optimize.inference import Engines, predict, time_models
 from convserve_export.optimize.scoring import choose
-from convserve_export.optimize.variants import Network, Variant, variants_of
+from convserve_export.optimize.variants import Variant
 from convserve_training.cascading import Bools, Routing
 from convserve_training.data.cache import CachedImages
-from convserve_training.stages import Stage
+from convserve_training.stage_graphs import CALIBRATION_IMAGES, StageGraphs, engines_present
 
 REQUIRED = 0.99
-CALIBRATION_IMAGES = 64
-
-
-def engines_present() -> Engines:
-    return ("onnxruntime", "openvino") if has_openvino() else ("onnxruntime",)
-
-
-@dataclass
-class StageGraphs:
-    """A stage as ONNX: first as it was exported, then the variants of that."""
-
-    stage: Stage
-    path: Path
-    variants: list[Variant]
-    ms: list[dict[Engine, float]] = field(default_factory=list)  # for an image, of each variant
-    _scored: dict[tuple[int, Engine], tuple[Probabilities, Bools]] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, stage: Stage, path: Path) -> "StageGraphs":
-        export(stage.checkpoint.source(), path)
-        keep_outputs(proto := onnx.load(path))
-        return cls(stage, path, [Variant("fp32", editable(proto), exact=True)])
-
-    def optimise(self, images: CachedImages, exact_only: bool) -> None:
-        """Add the last exact rewrite, and the most careful int8 variant."""
-        model, multi_label = self.variants[0].model, images.multi_label
-        pixels = images.spread(CALIBRATION_IMAGES)
-        found = variants_of(
-            Network(model, pixels, predict(model, pixels), engines_present(), multi_label), None, exact_only
-        )
-        self.variants += [
-            *[each for each in found[1:] if each.exact][-1:],
-            *[each for each in found if not each.exact][-1:],
-        ]
-
-    def time(self, images: CachedImages) -> None:
-        seconds = time_models([each.model for each in self.variants], engines_present(), images.spread(4))
-        self.ms = [dict(zip(engines_present(), (1e3 * row).tolist(), strict=True)) for row in seconds]
-
-    def probabilities(self, variant: int, engine: Engine, images: CachedImages, needed: Bools) -> Probabilities:
-        """For the held-out `images`. Those that are not `needed` may keep the answers of the float network."""
-        start = self.stage.probabilities(), np.full(len(images), self.variants[variant].exact)
-        probabilities, done = self._scored.setdefault((variant, engine), start)
-        for rows in torch.split(torch.from_numpy(np.flatnonzero(needed & ~done)), 2000):
-            if len(rows):
-                features = head_inputs(self.variants[variant].model, images.images(rows).numpy(), engine)
-                probabilities[rows.numpy()] = self.stage.probabilities(torch.from_numpy(features), rows)
-        done |= needed
-        return probabilities
 
 
 @dataclass
 class Assembly:
     """A variant of each stage, and their held-out answers on onnxruntime."""
 
-    models: list[ir.Model]
+    variants: list[Variant]
     answers: list[Probabilities]
     record: Optimization
 
@@ -100,22 +40,22 @@ def optimise(graphs: list[StageGraphs], routing: Routing, images: CachedImages, 
     """The fastest choice of variants that keeps 99% of the float model's accuracy on the held-out `images`."""
     truths, everything = truth_matrix(images.samples, card), np.ones(len(images), bool)
     trials, exact = [], set[str]()
-    built: dict[str, tuple[list[ir.Model], list[Probabilities]]] = {}
+    built: dict[str, tuple[list[Variant], list[Probabilities]]] = {}
     reference = None
     for choice in itertools.product(*(range(len(each.variants)) for each in graphs)):
         variants = [each.variants[at] for each, at in zip(graphs, choice, strict=True)]
         title = ", then ".join(each.name for each in variants)
         exact |= {title} if all(each.exact for each in variants) else set()
         for engine in engines_present():
-            outputs = [graphs[0].probabilities(choice[0], engine, images, everything)]
+            outputs = [graphs[0].probabilities(variants[0], engine, images, everything)]
             ms, combined = graphs[0].ms[choice[0]][engine], outputs[0]
             if len(graphs) > 1:
                 unsure = routing.unsure(outputs[0], card.multi_label)
-                outputs.append(graphs[1].probabilities(choice[1], engine, images, unsure))
+                outputs.append(graphs[1].probabilities(variants[1], engine, images, unsure))
                 ms += unsure.mean() * graphs[1].ms[choice[1]][engine]
                 combined = routing.combine(outputs[0], outputs[1], card.multi_label)
             reference = combined if reference is None else reference
-            built.setdefault(title, ([each.model for each in variants], outputs))
+            built.setdefault(title, (variants, outputs))
             if np.isfinite(combined).all():
                 steps = [step for each in variants for step in each.recipe]
                 figures = _compared(reference, combined, truths, card)

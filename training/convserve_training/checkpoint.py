@@ -12,13 +12,14 @@ from convserve.errors import ConvserveError, DataError, one_line
 from convserve.files import replacing
 from convserve.model.card import ModelCard
 from convserve_export.from_torch.source import TorchSource
+from convserve_training.data.splits import Roles
 from convserve_training.networks import family_of
 from convserve_training.networks.family import Family
 from convserve_training.optim.temperature import Score
 from convserve_training.recipe import Recipe
 
 FILE_NAME = "checkpoint.pt"
-FORMAT_VERSION = 2  # 1 lacks `groups`, `second` and some of the recipe
+FORMAT_VERSION = 2  # 1 lacks `groups`, the roles, `second` and some of the recipe
 
 Weights = dict[str, Tensor]
 
@@ -50,6 +51,8 @@ class Checkpoint:
     kept: int = -1  # the entry of `history` that is exported
     kept_weights: Weights | None = None  # its weights, once `weights` have moved on from them
     groups: list[int] | None = None  # of near-duplicates, for each image of the train split
+    roles: Roles | None = None  # what this run does with each image
+    earlier_roles: Roles | None = None  # what the run did that this one started from
     second: "Checkpoint | None" = None  # the larger network that answers where this one is unsure
 
     @property
@@ -91,6 +94,8 @@ class Checkpoint:
             "kept": self.kept,
             "kept_weights": self.kept_weights,
             "groups": self.groups,
+            "roles": self.roles,
+            "earlier_roles": self.earlier_roles,
             "second": self.second and self.second.contents(),
         }
 
@@ -99,8 +104,9 @@ class Checkpoint:
         recipe, card = Recipe(**contents["recipe"]), ModelCard(**contents["card"])
         history = tuple(Epoch(**epoch) for epoch in contents["history"])
         rest = {name: contents[name] for name in ("progress", "optimisers", "kept", "kept_weights")}
+        rest |= {name: contents.get(name) for name in ("groups", "roles", "earlier_roles")}
         second = cls.of(contents["second"]) if contents.get("second") else None
-        return cls(recipe, card, contents["network"], history, **rest, groups=contents.get("groups"), second=second)
+        return cls(recipe, card, contents["network"], history, **rest, second=second)
 
     def save(self, run: Path) -> None:
         # Through a file object, a full disk is an OSError that names its cause.

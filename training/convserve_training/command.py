@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-from convserve.cli.options import DataArgument
 from convserve.runtime.memory import keep_all_freed_memory
 from convserve.terminal import printable
 from convserve_export.size import parse_size
@@ -27,10 +26,20 @@ def _positive(value: float | None) -> float | None:
 
 
 def command(
-    data: DataArgument,
+    data: Annotated[
+        list[Path],
+        typer.Argument(
+            help="One or more of: class folders, a CSV of labels, an archive of either, a folder from serve --capture, "
+            "cifar10 or fashion-mnist."
+        ),
+    ],
     out: Annotated[
         Path, typer.Option(file_okay=False, help="The folder for model.onnx, checkpoint.pt and report.html.")
     ],
+    from_run: Annotated[
+        Path | None,
+        typer.Option("--from", help="An earlier run. Its class indices, held-out images and features are kept."),
+    ] = None,
     class_depth: Annotated[
         int | None, typer.Option(min=1, help="The level of folders under DATA that names the classes.")
     ] = None,

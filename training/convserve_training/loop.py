@@ -32,7 +32,8 @@ def start(planned: Checkpoint, splits: TrainingSplits, model: DeviceModel, featu
     def sample(pixels: int) -> Tensor:
         return model.inputs(train, torch.arange(0, len(train), math.ceil(len(train) * math.prod(recipe.size) / pixels)))
 
-    planned.family.initialise(model.network, sample)
+    if not recipe.warm:
+        planned.family.initialise(model.network, sample)
     if not planned.family.starts_from_features:
         return replace(planned, weights=weights_of(model.network))
     fitted = fit_head(planned, splits, model, features).checkpoint

@@ -1,6 +1,7 @@
 """Choosing a network and a recipe, from the training images and from what the user asked for."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 
@@ -25,12 +26,12 @@ FEWEST_TO_FINE_TUNE = 5000
 FEWEST_STEPS, MOST_EPOCHS = 500, 60  # little data still needs some hundreds of steps
 
 
-def plan(dataset: Dataset, options: TrainOptions, processes: int) -> Checkpoint:
-    """A run that has not started."""
+def plan(dataset: Dataset, options: TrainOptions, processes: int, first_labels: Sequence[str] = ()) -> Checkpoint:
+    """A run that has not started. Its classes are `first_labels`, and then the others by name."""
     if options.prefer and (options.arch or options.pretrained is False):
         raise ModelError("--prefer chooses among pretrained networks; leave it out, or --arch and --from-scratch")
     samples, seed = training_samples(dataset), options.seed or 0
-    labels, preview = label_names(samples), Preview(samples)
+    labels, preview = [*dict.fromkeys([*first_labels, *label_names(samples)])], Preview(samples)
     torch.manual_seed(seed)
 
     wants_photo_backbone = (

@@ -28,11 +28,12 @@ class Recipe(BaseModel):
     erase: float  # the side of the square that is blanked at random, as a share of the image's
     # Fine-tuning is skipped or stopped where validation shows no gain. The alias is its name in checkpoints.
     early_stopping: bool = Field(alias="gives_up")
-    # The defaults of the next four are what runs of checkpoint format 1 did.
+    # The defaults of the next six are what runs of checkpoint format 1 did.
     resize: Resize = "crop"
     depths: bool = False  # the head reads several depths of the backbone
     balance: bool = False  # rare classes count as much as common ones
     prefer: Preference | None = None  # what to choose a model for; None serves exactly `arch`
     target: float = DEFAULT_PRECISION  # of the answers that are accepted
+    warm: bool = False  # it goes on from the weights that an earlier run trained
     data_fingerprint: str = ""
     training_s: float | None = None  # what `minutes` leaves for the epochs

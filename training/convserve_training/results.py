@@ -22,20 +22,21 @@ from convserve_training import label_errors, report
 from convserve_training.checkpoint import Checkpoint
 from convserve_training.data.splits import TrainingSplits
 from convserve_training.device_model import DeviceModel
+from convserve_training.memo import Memo
 from convserve_training.optim.objective import probabilities_of
-from convserve_training.run_folder import FLOAT_MODEL, MODEL, PAGE, REPORT, SCRATCH, SUSPECTS
+from convserve_training.run_folder import FLOAT_MODEL, MEMO, MODEL, PAGE, REPORT, SCRATCH, SUSPECTS
 from convserve_training.selection import select
 from convserve_training.stages import Stage
 
 
-def publish(stages: list[Stage], splits: TrainingSplits, model: DeviceModel, run: Path) -> None:
+def publish(stages: list[Stage], splits: TrainingSplits, model: DeviceModel, memo: Memo, run: Path) -> None:
     """The files are made in the scratch folder, so a server that watches `run` sees only the finished model.
 
     `model` holds the first stage.
     """
     scratch, held_out, first = run / SCRATCH, splits.held_out, stages[0].checkpoint
     how = "validation images" if splits.folds is None else "training images, cross-validated"
-    selection = select(stages, held_out, how, scratch / MODEL)
+    selection = select(stages, held_out, how, memo, scratch / MODEL)
     card = selection.card
     if first.recipe.prefer:
         note(*report.tried_lines(selection.trials, splits))
@@ -69,8 +70,11 @@ def publish(stages: list[Stage], splits: TrainingSplits, model: DeviceModel, run
     if card.stages:
         _write_float_model(scratch / f"{int(selection.uses_second)}.onnx", checkpoint, scratch / FLOAT_MODEL)
         files.insert(0, FLOAT_MODEL)
-    else:
-        (run / FLOAT_MODEL).unlink(missing_ok=True)
+    if memo.graphs:
+        memo.save(scratch / MEMO)
+        files.insert(0, MEMO)
+    for name in {FLOAT_MODEL, MEMO}.difference(files):  # of a run that this one replaces
+        (run / name).unlink(missing_ok=True)
     checkpoint.save(run)
     for name in files:
         (scratch / name).replace(run / name)

@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
-from convserve.datasets import Dataset, read_dataset
+from convserve.datasets import Dataset, merged, read_dataset
 from convserve.errors import DataError
 from convserve.model import fingerprints
 from convserve.report import formatting, layer_report
@@ -23,16 +24,18 @@ from convserve_training.data.splits import TrainingSplits, decode, divide, train
 from convserve_training.device_model import DeviceModel
 from convserve_training.distributed import Distributed
 from convserve_training.features import Features
+from convserve_training.memo import Memo
 from convserve_training.planning import FEWEST_TO_FINE_TUNE, plan
 from convserve_training.report import describe_images
 from convserve_training.results import publish
-from convserve_training.run_folder import MODEL, SCRATCH, IfExists, claim
+from convserve_training.retraining import load_earlier, plan_from
+from convserve_training.run_folder import MEMO, MODEL, SCRATCH, IfExists, claim
 from convserve_training.stages import after_epochs, fit_head, note_leak, second_stage
 from convserve_training.time_budget import fit_to_clock
 
 
 def train(
-    data: Path,
+    data: Sequence[Path],
     run: Path,
     options: TrainOptions,
     if_exists: IfExists = "refuse",
@@ -40,6 +43,7 @@ def train(
     started: float | None = None,
     class_depth: int | None = None,
     multi_label: bool | None = None,
+    from_run: Path | None = None,
 ) -> Path | None:
     """Fill the folder `run`, and return the model file's path; under torchrun, only in the first process.
 
@@ -50,20 +54,29 @@ def train(
         Distributed.join(device) as distributed,
         claim(run, if_exists) if distributed.is_main else contextlib.nullcontext(False) as resuming,
     ):
+        earlier = None
+        if distributed.is_main:
+            earlier = _load(run, options) if resuming else load_earlier(from_run) if from_run else None
+        card = distributed.broadcast(earlier.card if earlier else None)
+        if multi_label is None and card:
+            multi_label = card.multi_label or None
         with distributed.main_first():
-            dataset = read_dataset(data, class_depth=class_depth, multi_label=multi_label)
+            sources = [read_dataset(source, class_depth=class_depth, multi_label=multi_label) for source in data]
+        dataset = merged(sources, card.labels if card else ())
         note(describe_classes(training_samples(dataset)))
-        checkpoint = _shared_start(dataset, run, options, resuming, distributed)
+        checkpoint = _shared_start(dataset, run, options, earlier, resuming, distributed)
+        # Several processes share the work on each image, so they must agree on which are known.
+        memo = Memo.load(from_run / MEMO) if from_run and distributed.size == 1 else Memo()
         with distributed.main_first():
             parts = decode(dataset, checkpoint.card, run / SCRATCH)
         model = DeviceModel(checkpoint.network(), checkpoint.recipe, distributed)
-        features = Features(model, checkpoint.recipe.arch)
+        features = Features(model, checkpoint.recipe, memo)
         checkpoint, splits = _divided(dataset, parts, checkpoint, features, run, distributed)
         _announce(checkpoint, splits, model)
 
         if splits.folds is None:
             checkpoint = _run_epochs(checkpoint, splits, model, features, options, started, run)
-            first = after_epochs(checkpoint, splits, model)
+            first = after_epochs(checkpoint, splits, model, memo)
         else:
             first = fit_head(checkpoint, splits, model, features)
         if not distributed.is_main:
@@ -71,7 +84,7 @@ def train(
         first.checkpoint.save(run)
         model.distributed = Distributed(distributed.device)  # the other processes have left
         note_leak(first, splits)
-        publish([first, *second_stage(first, splits, model.distributed)], splits, model, run)
+        publish([first, *second_stage(first, splits, model.distributed, memo)], splits, model, memo, run)
     return run / MODEL
 
 
@@ -92,11 +105,12 @@ def _run_epochs(
             checkpoint = dataclasses.replace(checkpoint, recipe=recipe)
         if checkpoint.history and distributed.is_main:
             checkpoint.save(run)
-    features.known.clear()
     if checkpoint.progress < 1:
         for checkpoint in loop.epochs(checkpoint, splits, model):  # noqa: B020 - each follows from the last
             if distributed.is_main:
                 checkpoint.save(run)
+    if checkpoint.history[checkpoint.kept].number:
+        features.memo.forget("")  # all of it is of weights that are gone
     return checkpoint
 
 
@@ -122,9 +136,14 @@ def _divided(
         raise _other_images(run)
     is_small = len(train) < min(FEWEST_TO_FINE_TUNE, features.most_images)
     splits = divide(
-        *(dataset, parts, groups, grouping, recipe.seed),
-        cross_validate=is_current and from_features and recipe.epochs == 0 and is_small,
+        dataset,
+        parts,
+        groups,
+        grouping,
+        recipe.seed,
+        cross_validate=is_current and from_features and recipe.epochs == 0 and is_small and not recipe.warm,
         picks_an_epoch=is_current and from_features and recipe.epochs != 0,
+        earlier=checkpoint.earlier_roles,
     )
     return _with_data(checkpoint, splits, run, distributed), splits
 
@@ -134,12 +153,20 @@ def _other_images(run: Path) -> DataError:
 
 
 def _shared_start(
-    dataset: Dataset, run: Path, options: TrainOptions, resuming: bool, distributed: Distributed
+    dataset: Dataset,
+    run: Path,
+    options: TrainOptions,
+    earlier: Checkpoint | None,
+    resuming: bool,
+    distributed: Distributed,
 ) -> Checkpoint:
     """The main process plans or loads the run, so the other machines need neither its files nor the model hub."""
     if not distributed.is_main:
         return Checkpoint.of(distributed.broadcast({}))
-    checkpoint = _load(run, options) if resuming else plan(dataset, options, distributed.size)
+    if earlier:
+        checkpoint = earlier if resuming else plan_from(earlier, dataset, options, distributed.size)
+    else:
+        checkpoint = plan(dataset, options, distributed.size)
     if not resuming and checkpoint.family.prints_layers:
         _print_layers(checkpoint, run / SCRATCH / MODEL)
     distributed.broadcast(checkpoint.contents())
@@ -172,6 +199,7 @@ def _with_data(checkpoint: Checkpoint, splits: TrainingSplits, run: Path, distri
     trained_on = [fingerprints.pack(splits.trained_on)]
     return dataclasses.replace(
         checkpoint,
+        roles=splits.roles,
         recipe=recipe.model_copy(update={"data_fingerprint": fingerprint}),
         card=checkpoint.card.model_copy(update={"provenance": provenance, "trained_on": trained_on}),
     )

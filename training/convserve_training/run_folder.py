@@ -15,6 +15,7 @@ from convserve_training import checkpoint
 
 MODEL, FLOAT_MODEL = RUN_MODEL, RUN_FLOAT_MODEL
 PAGE, REPORT, SUSPECTS = "report.html", "report.json", "suspect-labels.csv"
+MEMO = "features.pt"
 SCRATCH = ".convserve-cache"  # hidden, so that a run inside its own data is not taken for a class
 
 IfExists = Literal["refuse", "resume", "overwrite"]
@@ -28,7 +29,7 @@ def claim(run: Path, if_exists: IfExists) -> Iterator[bool]:
     """
     existed, scratch, saved = run.exists(), run / SCRATCH, run / checkpoint.FILE_NAME
     resuming = if_exists == "resume" and saved.exists()
-    files = (checkpoint.FILE_NAME, MODEL, FLOAT_MODEL, PAGE, REPORT, SUSPECTS)
+    files = (checkpoint.FILE_NAME, MODEL, FLOAT_MODEL, MEMO, PAGE, REPORT, SUSPECTS)
     if not resuming and if_exists != "overwrite" and (found := [name for name in files if (run / name).exists()]):
         resume = "--resume to go on with it, " if saved.exists() else ""
         raise DataError(f"{run} already holds a run ({found[0]}); add {resume}--overwrite, or choose another --out")

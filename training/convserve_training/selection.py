@@ -1,10 +1,10 @@
 """Choosing what to serve from the networks that were trained, and writing it as one model file."""
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -21,11 +21,13 @@ from convserve.runtime.outputs import Floats, Probabilities
 from convserve_export.graph_edits import editable, up_to
 from convserve_export.optimize.cascade_graph import join
 from convserve_export.optimize.inference import predict
-from convserve_export.optimize.variants import stage_of
-from convserve_training.assembly import StageGraphs, optimise
+from convserve_export.optimize.variants import Variant, stage_of
+from convserve_training.assembly import optimise
 from convserve_training.cascading import EVERY_IMAGE, FIRST_ALONE, Answers, Routing, routes_of_others
 from convserve_training.data.cache import CachedImages
 from convserve_training.data.splits import FOLDS
+from convserve_training.memo import Memo
+from convserve_training.stage_graphs import StageGraphs
 from convserve_training.stages import Stage
 
 
@@ -44,9 +46,9 @@ class Selection:
     uses_second: bool
 
 
-def select(stages: list[Stage], images: CachedImages, name: str, out: Path) -> Selection:
+def select(stages: list[Stage], images: CachedImages, name: str, memo: Memo, out: Path) -> Selection:
     """Write the model to `out`. `images` are the held-out ones, and `name` says how they were held out."""
-    graphs = [StageGraphs.of(each, out.with_name(f"{number}.onnx")) for number, each in enumerate(stages)]
+    graphs = [StageGraphs.of(each, out.with_name(f"{number}.onnx"), memo) for number, each in enumerate(stages)]
     recipe, card = stages[0].checkpoint.recipe, read_card(onnx.load(graphs[0].path))
     assert card
     floats, truths = [stage.probabilities() for stage in stages], truth_matrix(images.samples, card)
@@ -67,10 +69,10 @@ def select(stages: list[Stage], images: CachedImages, name: str, out: Path) -> S
     if len(stages) > 1:
         averaged = Routing(EVERY_IMAGE, True).combine(floats[0], floats[1], card.multi_label)
         trials.append(trial("both, averaged", averaged, trials[0].ms + trials[1].ms))
-    models, probabilities = [graphs[0].variants[0].model], floats[0]
+    variants, probabilities = graphs[0].variants[:1], floats[0]
     if recipe.prefer:
         assembly = optimise(used, routing, images, card, name)
-        models, probabilities, card.optimization = assembly.models, assembly.answers[0], assembly.record
+        variants, probabilities, card.optimization = assembly.variants, assembly.answers[0], assembly.record
         share = float(routing.unsure(probabilities, card.multi_label).mean())
         card.stages = [stage_of(each.stage.name, each.path, part) for each, part in zip(used, (1, share), strict=False)]
         title = stages[0].name
@@ -82,11 +84,13 @@ def select(stages: list[Stage], images: CachedImages, name: str, out: Path) -> S
         ms = min(each.ms_per_image for each in assembly.record.trials if each.name == assembly.record.chosen)
         trials.append(trial(f"{title}; {assembly.record.chosen}", probabilities, ms))
 
-    model, unknown = _with_distance(ir.to_proto(models[0]), images, card)
-    if len(models) > 1:
+    for each, chosen in itertools.zip_longest(graphs, variants):
+        each.remember(chosen)
+    model, unknown = _with_distance(graphs[0], variants[0], images, card)
+    if len(variants) > 1:
         sides = card.resize.height, card.resize.width
         options = {"average": routing.average, "multi_label": card.multi_label}
-        model = ir.to_proto(join(editable(model), sides, routing.threshold, models[1], **options))
+        model = ir.to_proto(join(editable(model), sides, routing.threshold, variants[1].model, **options))
     distances, cut = (unknown.distances, unknown.cut) if unknown else (None, None)
     card.thresholds = fit_thresholds(card, probabilities, truths, groups, recipe.target, distances, cut)
     save_model(model, card, out)
@@ -94,13 +98,13 @@ def select(stages: list[Stage], images: CachedImages, name: str, out: Path) -> S
 
 
 def _with_distance(
-    model: onnx.ModelProto, images: CachedImages, card: ModelCard
+    graphs: StageGraphs, variant: Variant, images: CachedImages, card: ModelCard
 ) -> tuple[onnx.ModelProto, Unknown | None]:
     """The embeddings come from the very graph that is served, so its rounding is part of what counts as usual."""
-    if not add_embedding(model):
+    if not add_embedding(model := ir.to_proto(variant.model)):
         return model, None
     embedder = up_to(editable(model), [EMBEDDING_NAME])
-    embeddings = np.concatenate([predict(embedder, images.images(rows).numpy()) for rows in images.chunks()])
+    embeddings = graphs.outputs(variant, EMBEDDING_NAME, images, lambda pixels: predict(embedder, pixels)).numpy()
     groups = [sample.group for sample in images.samples]
     if unknown := fit_unknown(embeddings, groups, predict(embedder, blank_frames(card.resize))):
         add_distance(model, unknown.score)

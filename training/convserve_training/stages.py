@@ -17,6 +17,7 @@ from convserve_training.data.splits import TrainingSplits, deal
 from convserve_training.device_model import DeviceModel
 from convserve_training.distributed import Distributed
 from convserve_training.features import Features
+from convserve_training.memo import Memo
 from convserve_training.optim.head import PENALTIES, Head, HeldOutHeads, cross_validated_head, validated_head
 from convserve_training.optim.objective import probabilities_of
 from convserve_training.optim.temperature import Score
@@ -33,6 +34,7 @@ class Stage:
     checkpoint: Checkpoint
     heads: HeldOutHeads
     features: Tensor  # of the held-out images
+    key: str | None = None  # of its backbone in the memo, unless epochs have changed that
 
     @property
     def name(self) -> str:
@@ -65,20 +67,22 @@ def fit_head(planned: Checkpoint, splits: TrainingSplits, model: DeviceModel, fe
     model.head.load_state_dict(head._asdict())
     history = (_fitted(planned, result, splits, time.monotonic() - started),)
     done = float(recipe.epochs == 0)
-    return Stage(
-        replace(planned, weights=weights_of(model.network), history=history, kept=0, progress=done), heads, held_out
-    )
+    fitted = replace(planned, weights=weights_of(model.network), history=history, kept=0, progress=done)
+    return Stage(fitted, heads, held_out, features.key)
 
 
-def after_epochs(finished: Checkpoint, splits: TrainingSplits, model: DeviceModel) -> Stage:
+def after_epochs(finished: Checkpoint, splits: TrainingSplits, model: DeviceModel, memo: Memo) -> Stage:
     """`model` gets the weights that are exported."""
     model.network.load_state_dict(finished.source().network.state_dict())
     head = Head(model.head.weight.detach().cpu(), model.head.bias.detach().cpu())
     heads = HeldOutHeads([head], torch.zeros(len(splits.val), dtype=torch.int64))
-    return Stage(finished, heads, model.outputs(splits.val, model.network[:-1]))
+    if finished.history[finished.kept].number:
+        return Stage(finished, heads, model.outputs(splits.val, model.network[:-1]))
+    features = Features(model, finished.recipe, memo)
+    return Stage(finished, heads, features.of(splits.val), features.key)
 
 
-def second_stage(first: Stage, splits: TrainingSplits, distributed: Distributed) -> list[Stage]:
+def second_stage(first: Stage, splits: TrainingSplits, distributed: Distributed, memo: Memo) -> list[Stage]:
     """The larger network, if the run may choose and the first makes enough mistakes for a gain to show."""
     checkpoint, images = first.checkpoint, splits.held_out
     if not checkpoint.recipe.prefer:
@@ -89,7 +93,7 @@ def second_stage(first: Stage, splits: TrainingSplits, distributed: Distributed)
         return []
     planned = plan_second(checkpoint)
     model = DeviceModel(planned.network(), planned.recipe, distributed)
-    return [fit_head(planned, splits, model, Features(model, planned.recipe.arch))]
+    return [fit_head(planned, splits, model, Features(model, planned.recipe, memo))]
 
 
 def note_leak(stage: Stage, splits: TrainingSplits) -> None:

@@ -11,6 +11,7 @@ from convserve.datasets.folders import image_files
 from convserve.datasets.label_tables import table_samples
 from convserve.datasets.layouts import read_layout
 from convserve.datasets.samples import Dataset, Sample, Splits, UnlabelledError, label_names
+from convserve.datasets.sources import merged
 from convserve.datasets.table_rows import read_rows
 from convserve.datasets.truths import class_indices, known_samples, missing_classes, truth_matrix
 from convserve.errors import DataError
@@ -24,6 +25,7 @@ __all__ = [
     "is_archive",
     "known_samples",
     "label_names",
+    "merged",
     "missing_classes",
     "read_dataset",
     "truth_matrix",

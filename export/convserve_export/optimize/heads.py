@@ -19,4 +19,5 @@ def with_head(model: ir.Model, weight: Floats, bias: Floats) -> ir.Model:
     """A copy whose last layer, a Gemm, has this `weight` [classes, features] and `bias` [classes]."""
     model = model.clone()
     answering_layers(model)[-1].store(weight, bias)
+    model.graph.outputs[0].shape = ir.Shape(["N", len(bias)])
     return tidy(model)

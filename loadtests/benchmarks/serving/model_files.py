@@ -129,7 +129,7 @@ class ModelFiles:
         layers = "conv 5x5x16, batchnorm, relu, pool, conv 5x5x16, batchnorm, relu, pool, dense"
         options = TrainOptions(layers, epochs=2, mean=list(NETWORKS[network].mean), std=list(NETWORKS[network].std))
         with tempfile.TemporaryDirectory() as run:
-            train(self.data / "cifar10", Path(run), options, device="cpu")
+            train([self.data / "cifar10"], Path(run), options, device="cpu")
             source = Checkpoint.load(Path(run)).source()
         export(source, self.folder / f"{network}.onnx")
         self._export_plain(source.network, network)

@@ -65,3 +65,9 @@ def repeated_shots(groups: Sequence[Hashable]) -> list[str]:
         f"The {len(groups):,} training images form {distinct:,} groups of near-duplicates, and each group stays on "
         "one side of every split. A `group` column finds more of them than their looks can."
     ]
+
+
+def unscored(train: CachedImages, scored: CachedImages, split: str) -> list[str]:
+    if not (absent := sorted(label_counts(train.samples).keys() - label_counts(scored.samples).keys())):
+        return []
+    return [f"The {split} split has no image of {some(absent, 5)}, so the stated accuracy says nothing of those."]

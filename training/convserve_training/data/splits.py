@@ -21,6 +21,7 @@ FEWEST_NEW_IMAGES = 100  # of a split that shares near-duplicates with train; fe
 FOLDS = 10
 _HELD_BACK: list[str] = ["val", "test"]
 
+Roles = dict[str, str]  # "train", "val" or "test", by each digest of an image
 Grouping = Callable[[CachedImages], list[int]]  # a number for each image, which its near-duplicates share
 
 
@@ -35,6 +36,7 @@ class TrainingSplits:
     scored_name: str
     trained_on: set[bytes]  # fingerprints of the images that no later score may count
     findings: list[str] = field(default_factory=list)
+    roles: Roles = field(default_factory=dict)
 
     @property
     def held_out(self) -> CachedImages:
@@ -81,11 +83,12 @@ def divide(
     *,
     cross_validate: bool = False,
     picks_an_epoch: bool = False,
+    earlier: Roles | None = None,
 ) -> TrainingSplits:
     """Give each image its role. `groups` are those of the train split.
 
     The images that are scored at the end play no part in any choice. So unless the data has both a val and a test
-    split, the images that steer come out of the train split.
+    split, the images that steer come out of the train split. What an `earlier` run held out stays out of training.
     """
     whole = train = parts["train"].grouped(groups)
     said = [*findings.imbalance(train), *findings.conflicts(train), *findings.duplicates(parts)]
@@ -95,13 +98,21 @@ def divide(
         said.append(f"The {usable.pop()} split is not used, as all of its images are copies of training images.")
     new = {split: _new_images(whole, parts[split], split, grouping, said) for split in usable}
 
-    folds, val = None, train.subset([])
+    earlier, given = earlier or {}, {split: parts[split] for split in usable}
+    train, val, test = _as_before(train, earlier, set(_roles(given)), said)
+    if len(train) < len(whole):
+        whole = train + val
+    # Where the earlier run held images out, only new ones join them, as its network may have learnt the others.
+    learnt = earlier if "val" in earlier.values() else {}
+    folds, cross_validate = None, cross_validate and not (test and not usable)
     if len(usable) == 2:
-        val = new["val"][0] if cross_validate else parts["val"]
+        val += new["val"][0] if cross_validate else parts["val"]
     if cross_validate:
         folds = deal(train, seed)
-    elif not val:
-        train, val = _hold_out(train, seed)
+    elif len(usable) < 2:
+        train, val = _hold_out(train, val, seed, learnt)
+    if not val and folds is None:
+        raise DataError("none of the images that the earlier run validated on is in the data; give its data too")
     name = f"{dataset.name}, {'cross-validated' if cross_validate else 'held out for validation'}"
     splits = TrainingSplits(train, val, folds, None, name, (whole if usable else train).fingerprints(), said)
 
@@ -113,11 +124,14 @@ def divide(
             readable = {sample.path for sample in parts[scored].samples}
             splits.scored = images.samples + [each for each in dataset.splits[scored] if each.path not in readable]
             splits.scored_name = dataset.describe(scored) + " without near-duplicates of training images" * shares
-    elif picks_an_epoch:
+            said += findings.unscored(train, images, scored)
+    elif picks_an_epoch or test:
         with contextlib.suppress(DataError):  # two images of each class cannot fill three roles
-            splits.train, test = _hold_out(train, seed)
+            splits.train, test = _hold_out(train, test, seed, learnt)
+        if test:
             splits.scored, splits.scored_name = test.samples, f"{dataset.name}, held out for testing"
             splits.trained_on = splits.train.fingerprints()
+    splits.roles = _roles(given) | _roles({"test": test, "val": val, "train": splits.train})
     note(*said)
     return splits
 
@@ -148,16 +162,44 @@ def _new_images(
     return other.subset([at for at, group in enumerate(groups) if group not in twin_of]), True
 
 
-def _hold_out(images: CachedImages, seed: int) -> tuple[CachedImages, CachedImages]:
-    """The same share of each class. Groups stay whole, or validation would reward memory."""
+def _roles(parts: dict[str, CachedImages]) -> Roles:
+    """An image that is in several parts has the role of the last."""
+    return {digest.hex(): role for role, images in parts.items() for digest in sorted(images.fingerprints())}
+
+
+def _role_of(images: CachedImages, roles: Roles) -> list[str | None]:
+    pairs = zip(images.digests, images.file_digests, strict=True)
+    return [roles.get(pixels) or roles.get(file or "") for pixels, file in pairs]
+
+
+def _as_before(
+    images: CachedImages, earlier: Roles, elsewhere: set[str], said: list[str]
+) -> tuple[CachedImages, CachedImages, CachedImages]:
+    """Train, val and test. A new image goes with a held-out near-duplicate. Those held `elsewhere` are left out."""
+    pairs = list(zip(images.samples, _role_of(images, earlier), strict=True))
+    held = {sample.group: role for sample, role in pairs if role in _HELD_BACK}
+    roles = [role or held.get(sample.group, "train") for sample, role in pairs]
+    if count := len(roles) - roles.count("train"):
+        said.append(f"{count:,} images stay out of training, as the earlier run held out them or a near-duplicate.")
+    roles = [role if role == "train" or images.digests[at] not in elsewhere else "" for at, role in enumerate(roles)]
+    train, val, test = (
+        images.subset([at for at, role in enumerate(roles) if role == wanted]) for wanted in ("train", *_HELD_BACK)
+    )
+    return train, val, test
+
+
+def _hold_out(images: CachedImages, start: CachedImages, seed: int, learnt: Roles) -> tuple[CachedImages, CachedImages]:
+    """Add the same share of each class to `start`. Groups stay whole, or validation would reward memory."""
     strata = _strata(images)
     share = min(HELD_OUT_SHARE, max(ENOUGH_HELD_OUT, ENOUGH_FOR_A_CLASS * len(strata)) / len(images))
+    old = {sample.group for sample, role in zip(images.samples, _role_of(images, learnt), strict=True) if role}
     chooser, held = random.Random(seed), set[str | None]()
     for groups in strata.values():
-        held.update(chooser.sample(groups, min(max(1, round(share * len(groups))), len(groups) - 1)))
+        free = [group for group in groups if group not in old]
+        held.update(chooser.sample(free, min(max(free == groups, round(share * len(free))), len(groups) - 1)))
     train = [position for position, sample in enumerate(images.samples) if sample.group not in held]
     val = [position for position, sample in enumerate(images.samples) if sample.group in held]
-    return images.subset(train), images.subset(val)
+    return images.subset(train), start + images.subset(val)
 
 
 def _strata(images: CachedImages) -> dict[str, list[str | None]]:
