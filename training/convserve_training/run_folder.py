@@ -9,8 +9,7 @@ from typing import Literal
 import filelock
 
 from convserve.errors import DataError
-from convserve.model.paths import RUN_MODEL
-from convserve_export.optimize.pipeline import RUN_FLOAT_MODEL
+from convserve.model.paths import RUN_FLOAT_MODEL, RUN_MODEL
 from convserve_training import checkpoint
 
 MODEL, FLOAT_MODEL = RUN_MODEL, RUN_FLOAT_MODEL

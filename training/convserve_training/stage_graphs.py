@@ -35,7 +35,7 @@ def engines_present() -> Engines:
     return ("onnxruntime", "openvino") if has_openvino() else ("onnxruntime",)
 
 
-@dataclass
+@dataclass(eq=False)
 class StageGraphs:
     stage: Stage
     path: Path  # of the float model file
