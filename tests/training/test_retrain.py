@@ -82,7 +82,7 @@ def test_only_new_images_are_computed_and_the_model_is_that_of_a_fresh_run(
     assert second.accuracy.images == 77
     exported = convserve.export(tmp_path / "second", tmp_path / "anew.onnx")
     for path in (amber / "amber" / "0.png", paint / "red" / "0.png"):
-        ours, anew = (convserve.Classifier(each).predict(path).predictions[0] for each in (second, exported.path))
+        ours, anew = (convserve.Classifier(each).predict(path)[0] for each in (second, exported.path))
         assert ours.label == anew.label == path.parent.name
         assert ours.probability == pytest.approx(anew.probability, abs=0.01)
 
