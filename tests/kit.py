@@ -12,6 +12,7 @@ import time
 from dataclasses import dataclass
 
 import numpy as np
+import onnx.parser
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
@@ -121,6 +122,44 @@ def colour_model(
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
     save_model(model, ModelCard(labels=list(labels), resize=ResizeRule(height=size, width=size), **card_fields), path)
+    return path
+
+
+def token_model(path):
+    """A transformer in outline. An 8x12 image makes 2x3 patches of its mean colours, behind a class token of 7s.
+
+    `dense` keeps those three channels and adds two of zeros. `scores` has two heads, of two channels each.
+    """
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 18]>
+        tokens (uint8[N, 8, 12, 3] image) => (float[N, 3] probabilities)
+        <int64[3] flat = {0, 3, 6}, int64[4] split = {0, 7, 2, 2}, int64[1] one = {1},
+         float[3] sevens = {7, 7, 7}, float[1] nought = {0}> {
+            floats = Cast<to = 1>(image)
+            planes = Transpose<perm = [0, 3, 1, 2]>(floats)
+            patches = AveragePool<kernel_shape = [4, 4], strides = [4, 4]>(planes)
+            rows = Reshape(patches, flat)
+            listed = Transpose<perm = [0, 2, 1]>(rows)
+            average = ReduceMean(listed, one)
+            blank = Mul(average, nought)
+            first = Add(blank, sevens)
+            tokens = Concat<axis = 1>(first, listed)
+            dense = MatMul(tokens, widen)
+            narrow = MatMul(dense, keep)
+            parted = Reshape(narrow, split)
+            queries = Transpose<perm = [0, 2, 1, 3]>(parted)
+            keys = Transpose<perm = [0, 2, 3, 1]>(parted)
+            scores = MatMul(queries, keys)
+            mixed = ReduceMean<keepdims = 0>(scores, one)
+            attention = Softmax(mixed)
+            taken = MatMul(attention, dense)
+            pooled = ReduceMean<keepdims = 0>(taken, one)
+            head = Gemm(pooled, answer)
+            probabilities = Softmax(head)
+        }""")
+    for name, shape in {"widen": (3, 5), "keep": (5, 4), "answer": (5, 3)}.items():
+        model.graph.initializer.append(numpy_helper.from_array(np.eye(*shape, dtype=np.float32), name))
+    save_model(model, ModelCard(labels=list(COLOURS), resize=ResizeRule(height=8, width=12)), path)
     return path
 
 

@@ -87,8 +87,8 @@ def _routes(service: Service, lifespan: Lifespan[FastAPI] | None = None) -> Fast
         version=version("convserve"),
         summary="Image classification over HTTP.",
         lifespan=lifespan,
+        docs_url=None,  # FastAPI's pages need a CDN; add_page_routes has ours
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False},  # only --traces sends anything anywhere
         exception_handlers=dict.fromkeys(_HANDLED, _answer_error),
     )

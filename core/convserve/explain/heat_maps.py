@@ -29,6 +29,7 @@ POSITIONS_AT_ONCE = 256
 # held for too long to be stuck.
 MOST_CELLS, FEWEST_CELLS = 8, 3
 OCCLUSION_WORK_S = 10
+_MAXIMA = ("GlobalMaxPool", "ReduceMax")
 
 
 def open_part(model: onnx.ModelProto, *outputs: str) -> InferenceSession:
@@ -36,12 +37,12 @@ def open_part(model: onnx.ModelProto, *outputs: str) -> InferenceSession:
 
 
 class ClassActivation:
-    """Class-activation maps, for a network whose head sees only means of feature maps, from one depth or several.
+    """Class-activation maps, for a network whose head sees only means or maxima of feature maps, at any depths.
 
-    The heat at a position is how fast the class's logit rises as the mean moves toward the position's features.
-    For a linear head this is the class-activation map of Zhou et al., and for any other it is Grad-CAM, each up to
-    a constant. It needs no gradients: the head, which is cheap, runs once for each position. The maps of several
-    depths are all in logits, so they add up.
+    The heat at a position is how fast the class's logit rises as the pooled values move toward the position's
+    features. For a linear head on means this is the class-activation map of Zhou et al., and for any other it is
+    Grad-CAM, each up to a constant. It needs no gradients: the head, which is cheap, runs once for each position.
+    The maps of several depths are all in logits, so they add up.
     """
 
     def __init__(self, model: onnx.ModelProto, pools: list[Step], head: onnx.ModelProto) -> None:
@@ -52,17 +53,17 @@ class ClassActivation:
     @classmethod
     def of(cls, model: onnx.ModelProto, trace: Trace) -> Self | None:
         """None where the graph does not allow it."""
-        means = [step for step in trace.steps if _pooled_axes(step) in ({2, 3}, {1, 2})]
-        # A mean that another depends on, as in squeeze and excitation, is not the head's.
-        later = {step: downstream(model, step.node.output[0]) for step in means}
-        pools = [step for step in means if later[step].isdisjoint(other.node.input[0] for other in means)]
+        found = [step for step in trace.steps if _pooled_axes(step) in ({2, 3}, {1, 2})]
+        # A pool that another depends on, as in squeeze and excitation, is not the head's.
+        later = {step: downstream(model, step.node.output[0]) for step in found}
+        pools = [step for step in found if later[step].isdisjoint(other.node.input[0] for other in found)]
         if not pools or any(
             pool.outputs[0].dtype != onnx.TensorProto.FLOAT or pool.outputs[0].size >= pool.inputs[0].size
             for pool in pools
         ):
             return None
         head = extract(model, [OUTPUT_NAME], {pool.node.output[0]: onnx.TensorProto.FLOAT for pool in pools})
-        if OUTPUT_NAME in downstream(head, INPUT_NAME):  # by a way past the means
+        if OUTPUT_NAME in downstream(head, INPUT_NAME):  # by a way past the pools
             return None
         smooth = remove_rounding(head, set().union(*(later[pool] for pool in pools)))
         return cls(model, pools, head) if smooth and remove_ending(head) else None
@@ -74,20 +75,20 @@ class ClassActivation:
         for pool in self._pools:
             maps = features[pool.node.input[0]][0]
             grids[pool] = maps if _pooled_axes(pool) == {1, 2} else maps.transpose(1, 2, 0)
-        means = {pool: grid.mean(axis=(0, 1)) for pool, grid in grids.items()}
+        pooled = {pool: (grid.max if pool.op in _MAXIMA else grid.mean)(axis=(0, 1)) for pool, grid in grids.items()}
         heats = []
         for pool, grid in grids.items():
-            nudged = means[pool] + STEP * (grid.reshape(-1, grid.shape[-1]) - means[pool])
+            nudged = pooled[pool] + STEP * (grid.reshape(-1, grid.shape[-1]) - pooled[pool])
             chunks = np.array_split(nudged, -(-len(nudged) // POSITIONS_AT_ONCE))
-            logits = [self._logits(means | {pool: some}, len(some), pixels)[:, index] for some in chunks]
+            logits = [self._logits(pooled | {pool: some}, len(some), pixels)[:, index] for some in chunks]
             heats.append(np.concatenate(logits).astype(np.float64).reshape(grid.shape[:2]))
         finest = max(heats, key=np.size).shape
         return np.asarray(sum(_resampled(heat, finest) for heat in heats))
 
-    def _logits(self, means: dict[Step, Floats], count: int, pixels: Pixels) -> Floats:
+    def _logits(self, pooled: dict[Step, Floats], count: int, pixels: Pixels) -> Floats:
         fed = {
-            pool.node.output[0]: np.broadcast_to(mean, (count, mean.shape[-1])).reshape(-1, *pool.outputs[0].dims[1:])
-            for pool, mean in means.items()
+            pool.node.output[0]: np.broadcast_to(row, (count, row.shape[-1])).reshape(-1, *pool.outputs[0].dims[1:])
+            for pool, row in pooled.items()
         }
         # The head may ask the image for the batch size, but never reads it, so these zeros take no memory.
         logits: Floats = self._head.run(None, {INPUT_NAME: np.zeros((count, *pixels.shape), np.uint8), **fed})[0]
@@ -146,9 +147,10 @@ def _log_odds(probabilities: Probabilities, index: int, multi_label: bool) -> ND
 
 
 def _pooled_axes(step: Step) -> set[int] | None:
-    """The axes of a 4-D tensor that this step takes the whole mean over."""
+    """The axes of a 4-D tensor that this step takes the whole mean or maximum over."""
     if 0 not in step.inputs or not step.has_shapes or len(step.inputs[0].dims) != 4:
         return None
-    if step.op == "GlobalAveragePool" or (step.op == "AveragePool" and step.outputs[0].dims[2:] == (1, 1)):
-        return {2, 3}
-    return {axis % 4 for axis in step.setting("axes", (), position=1)} if step.op == "ReduceMean" else None
+    if step.op in ("ReduceMean", "ReduceMax"):
+        return {axis % 4 for axis in step.setting("axes", (), position=1)}
+    is_whole = step.op == "AveragePool" and step.outputs[0].dims[2:] == (1, 1)
+    return {2, 3} if is_whole or step.op in ("GlobalAveragePool", "GlobalMaxPool") else None

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from convserve.errors import UnavailableViewError, UnknownLayerError
 from convserve.explain.filters import as_images
 from convserve.explain.heat_maps import ClassActivation, HeatMap, occlusion, open_part, over_whole_image
+from convserve.explain.tokens import token_maps
 from convserve.imaging.decode import Pixels
 from convserve.model.card import INPUT_NAME, OUTPUT_NAME
 from convserve.model.file import read_model
@@ -70,6 +71,15 @@ class Inspector:
                     step = graph.trace.steps[graph.trace.steps.index(step) + 2]
                 return layer, _as_maps(self._value_of(graph, step.node.output[0], pixels), layer)
         raise UnknownLayerError(f"the model has no layer called {name[:100]!r}; its report lists them")
+
+    def token_maps(self, layer: Layer, maps: Floats) -> tuple[Literal["tokens", "attention"], Floats] | None:
+        """What `feature_maps` gave, on the grid of a transformer's patches. None if it is not a list of tokens."""
+        layers = [each for _, each in self._layers(layer.get("stage"))]
+        return token_maps(maps, layer, layers[: layers.index(layer)])
+
+    def heat_map_stage(self, pixels: Pixels) -> str | None:
+        """The stage of a cascade whose class activation `heat_map` gives."""
+        return self._answering_stage(pixels).name if self._rule else None
 
     def _layers(self, stage: str | None) -> list[tuple[StageGraph, Layer]]:
         if not (graphs := [graph for graph in self._stages if stage in (None, graph.name)]):

@@ -20,7 +20,7 @@ _SOFTENING = 1 / 4
 
 def sample_pixels(rule: ResizeRule) -> Pixels:
     """Real photos, as the model takes them. On noise a network takes paths that no user's image would."""
-    return np.array([to_pixels(path, rule) for path in sorted(SAMPLE_FOLDER.glob("*.jpg"))])
+    return np.array([to_pixels(SAMPLE_FOLDER / f"{name}.jpg", rule) for name in ("cat", "coffee", "rocket")])
 
 
 def divergences(reference: Probabilities, outputs: Probabilities, multi_label: bool = False) -> Floats:

@@ -68,9 +68,12 @@ def add_explain_routes(app: FastAPI, service: Service, options: dict[str, Any]) 
         stage: Stage = None,
         first: Annotated[int, Query(ge=0, description="The first map to give.")] = 0,
         count: Annotated[int, Query(ge=1, le=256)] = 64,
+        patches: Annotated[bool, Query(description="Draw a transformer's tokens on the grid of patches.")] = False,
     ) -> Any:
         """What a layer makes of one image."""
-        view = functools.partial(explanations.feature_maps, model, name=layer, stage=stage, first=first, count=count)
+        view = functools.partial(
+            explanations.feature_maps, model, name=layer, stage=stage, first=first, count=count, patches=patches
+        )
         return await explain_upload(service, model, request.scope, request.receive, view)
 
     @app.get("/models/{name}/filters", responses=errors(400, 404, 409, 500, 503), **options)

@@ -16,10 +16,13 @@ from convserve_service.models.served_model import ServedModel
 
 MAX_FILTERS = 256
 
+Layout = Literal["grid", "tokens", "attention", "table"]
+
 
 class Explanation(Answer):
     explained: Prediction = Field(description="The class that the heat map is for.")
     method: Literal["class_activation", "occlusion"]
+    stage: str | None = Field(description="The network of a cascade that `heat_map` is of; null for the whole model.")
     heat_map: list[list[float]] = Field(description="Rows of cells over `pixels`, from 0 (least) to 1 (most).")
     pixels: str = Field(description="What the model was given, as a PNG data URL.")
 
@@ -39,6 +42,10 @@ class Filters(BaseModel):
 
 class FeatureMaps(BaseModel):
     layer: Layer
+    layout: Layout = Field(
+        description="`grid`, `tokens`: a map for each channel. `attention`: a map of the keys for each query and head. "
+        "`table`: one map of the values, which do not lie over the image."
+    )
     count: int = Field(description="How many maps the layer has.")
     maps: list[Tile]
 
@@ -52,6 +59,7 @@ def explanation(
     explained = next(prediction for prediction in ranking if index in (None, prediction.index))
     with model.inspecting() as inspector:
         method, heat = inspector.heat_map(pixels, explained.index)
+        stage = inspector.heat_map_stage(pixels) if method == "class_activation" else None
     return Explanation(
         model=model.name,
         version=model.version,
@@ -60,6 +68,7 @@ def explanation(
         labels=ranking.labels,
         explained=explained,
         method=method,
+        stage=stage,
         heat_map=heat.round(4).tolist(),
         pixels=_data_url(pixels),
     )
@@ -73,11 +82,15 @@ def filters(model: ServedModel, stage: str | None) -> Filters:
 
 
 def feature_maps(
-    model: ServedModel, pixels: Pixels, name: str, stage: str | None, first: int, count: int
+    model: ServedModel, pixels: Pixels, name: str, stage: str | None, first: int, count: int, patches: bool
 ) -> FeatureMaps:
     with model.inspecting() as inspector:
         layer, maps = inspector.feature_maps(pixels, name, stage)
-    return FeatureMaps(layer=layer, count=len(maps), maps=_tiles(maps, first, count))
+        shape = layer["output_shape"] or []
+        layout: Layout = "grid" if any(shape[axis] > 1 for axis in layer.get("spatial_axes", ())) else "table"
+        if patches and layout == "table":
+            layout, maps = inspector.token_maps(layer, maps) or (layout, maps)
+    return FeatureMaps(layer=layer, layout=layout, count=len(maps), maps=_tiles(maps, first, count))
 
 
 def _tiles(stack: np.ndarray, first: int, count: int) -> list[Tile]:

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from convserve.errors import ConvserveError
 from convserve_service.api.auth import check_key
 from convserve_service.api.responses import error_response
-from convserve_service.api.web_page import page_response
+from convserve_service.api.web_page import PAGES, page_response
 from convserve_service.errors import HEADERS, RequestError
 from convserve_service.telemetry.access_log import AccessLog, Observation
 from convserve_service.telemetry.metrics import OTHER
@@ -61,7 +61,8 @@ class RequireKey:
             try:
                 check_key(dict(scope["headers"]).get(b"authorization", b""), self._key)
             except RequestError as error:
-                # A browser cannot send the key when it opens the page, so the refusal is the page, which asks for it.
-                response = page_response(401, HEADERS[401]) if route_path(scope) == "/" else error_response(error)
+                # A browser cannot send the key when it opens a page, so the refusal is the page, which asks for it.
+                path = route_path(scope)
+                response = page_response(path, 401, HEADERS[401]) if path in PAGES else error_response(error)
                 return await response(scope, receive, send)
         await self._app(scope, receive, send)

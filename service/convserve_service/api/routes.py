@@ -6,7 +6,7 @@ from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from convserve_service.api.options import checking_query
-from convserve_service.api.schemas import ModelDescription, ModelList, Status, errors
+from convserve_service.api.schemas import FailedFile, ModelDescription, ModelList, Status, errors
 from convserve_service.api.web_page import SAMPLES, page_response
 from convserve_service.errors import RequestError
 from convserve_service.models.served_model import ServedModel
@@ -24,7 +24,8 @@ def add_model_routes(app: FastAPI, service: Service, options: dict[str, Any]) ->
         """Every model's card."""
         store = service.store
         live = [_describe(store, model) for _, model in sorted(store.live.items())]
-        return ModelList(default=store.catalog.default_name, models=live)
+        failed = [FailedFile(name=name, version=version) for name, version in store.catalog.failed]
+        return ModelList(default=store.catalog.default_name, models=live, failed=failed)
 
     @app.get("/models/{name}", responses=errors(400, 404), **options)
     async def model_card(name: str, version: str | None = None) -> ModelDescription:
@@ -35,7 +36,11 @@ def add_model_routes(app: FastAPI, service: Service, options: dict[str, Any]) ->
 def add_page_routes(app: FastAPI, _: Service, __: dict[str, Any]) -> None:
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
-        return page_response()
+        return page_response("/")
+
+    @app.get("/docs", include_in_schema=False)
+    async def api_reference() -> Response:
+        return page_response("/docs")
 
     @app.get("/samples/{file}", include_in_schema=False)
     async def sample(file: str) -> Response:
@@ -79,5 +84,5 @@ def _describe(store: ModelStore, model: ServedModel) -> ModelDescription:
     served: dict[str, Any] = {"name": model.name, "version": model.version, "versions": store.versions_of(model)}
     served["live"] = live.version if (live := store.live.get(model.name)) else None
     runtime = {"device": classifier.device, "engine": classifier.engine, "precision": classifier.precision}
-    gives = {"embedding_size": classifier.embedding_size}
+    gives = {"embedding_size": classifier.embedding_size, "sha256": model.sha256}
     return ModelDescription.model_validate(classifier.card.model_dump() | served | runtime | gives)

@@ -68,6 +68,7 @@ class ModelDescription(ModelCard):
     version: str
     versions: list[str] = Field(description="All that are served, lowest first.")
     live: str | None = Field(description="The version that answers unless another is asked for. The others are staged.")
+    sha256: str = Field(description="Of the file as it was loaded. It tells two files with the same card apart.")
     device: Device
     engine: Engine
     precision: str = Field(description="Of the model's arithmetic on this engine, such as fp32, bf16 or int8.")
@@ -77,9 +78,15 @@ class ModelDescription(ModelCard):
     trained_on: SkipJsonSchema[Any] = Field(default=None, exclude=True)
 
 
+class FailedFile(BaseModel):
+    name: str
+    version: str = Field(description="Or `live`, where that file names a version that is not there.")
+
+
 class ModelList(BaseModel):
     default: str = Field(description="The model behind /predict and /report.")
     models: list[ModelDescription] = Field(description="The live version of each.")
+    failed: list[FailedFile] = Field(description="Files in the model folders that are not served. The log says why.")
 
 
 class Status(BaseModel):

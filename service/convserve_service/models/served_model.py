@@ -18,8 +18,11 @@ if TYPE_CHECKING:  # it brings in onnx, which a server loads only when asked
 class ServedModel:
     """Only the store and requests under way refer to it, so its memory is freed when both have let go."""
 
-    def __init__(self, name: str, version: str, classifier: Classifier, metrics: ModelMetrics) -> None:
+    def __init__(
+        self, name: str, version: str, classifier: Classifier, metrics: ModelMetrics, sha256: str = ""
+    ) -> None:
         self.name, self.version, self.classifier, self.metrics = name, version, classifier, metrics
+        self.sha256 = sha256
         self.span_attributes = {
             "convserve.model": name,
             "convserve.version": version,
@@ -60,5 +63,7 @@ class ServedModel:
     def _check_file(self) -> None:
         if not self.classifier.file_is_unchanged():
             raise RequestError(
-                "model_file_changed", f"the file of model {self.name!r} is no longer the one that is being served"
+                "model_file_changed",
+                f"the file of model {self.name!r} is no longer the one that is being served, so its layers cannot be "
+                "read; a file in a model folder is reloaded shortly, and any other when the server restarts",
             )

@@ -1,6 +1,7 @@
 """The models that one process has loaded, by name and version. It holds what the watcher's catalog lists."""
 
 import gc
+import hashlib
 import math
 import mmap
 from collections.abc import Callable
@@ -176,7 +177,7 @@ class ModelStore:
                 "are free; raise the container's limit or --memory-mb, or serve fewer or smaller models"
             )
         try:
-            _read_through(file.path)
+            sha256 = _sha256(file.path)
             classifier = Classifier(file.path, device, self.cores or self._settings.cores, engine)
             if self.cores:
                 _warm_up(classifier)
@@ -191,17 +192,17 @@ class ModelStore:
         if stamp_of(file.path) != file.stamp:
             raise ModelError(f"{file.path} has changed since the server first saw it")
         metrics = ModelMetrics(self._counters.block(block), classifier)
-        self._loaded[block] = ServedModel(file.name, file.version, classifier, metrics)
+        self._loaded[block] = ServedModel(file.name, file.version, classifier, metrics, sha256)
         self._sizes[block] = file.size
         return classifier
 
 
-def _read_through(path: Path) -> None:
+def _sha256(path: Path) -> str:
     """The engines call a file that they cannot read a bad model. After this they find it in the system's cache."""
-    if path.is_file():
-        with path.open("rb", buffering=0) as file:
-            while file.read(1 << 20):
-                pass
+    if not path.is_file():  # the Classifier says what is wrong
+        return ""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _warm_up(classifier: Classifier) -> None:

@@ -1,14 +1,8 @@
-// The scripts are joined into one module, in the order that web_page.py lists them.
+// What both pages use. A page's scripts are joined into one module, in the order that web_page.py lists them.
 
-const state = {
-  key: sessionStorage.getItem("key"),
-  model: null, // its card
-  upload: null, // the last file that could be read
-  pixels: null, // what this model was given of it
-  report: null,
-  layer: null,
-  interrupted: false, // the server stopped answering, so what is shown may be half loaded
-};
+const QUICK_S = 4, SLOW_S = 120; // how long to wait for an answer that takes no work, and for one that does
+const SILENT = "The server does not answer.";
+let apiKey = sessionStorage.getItem("key");
 const $ = id => document.getElementById(id);
 
 /** An element. Strings become text nodes, so labels and layer names are never read as HTML. */
@@ -21,6 +15,12 @@ function make(tag, attributes = {}, ...children) {
   }
   element.append(...children);
   return element;
+}
+
+/** Shows `text` in an element, or hides it. Unchanged text is left alone, or a screen reader would repeat it. */
+function say(id, text = "") {
+  if ($(id).textContent !== text) $(id).textContent = text;
+  $(id).hidden = !text;
 }
 
 function showFacts(list, facts) {
@@ -36,53 +36,44 @@ const product = numbers => numbers.reduce((a, b) => a * b, 1);
 const sizes = shape => shape?.join("×") ?? "?";
 const pause = seconds => new Promise(resolve => setTimeout(resolve, 1000 * seconds));
 
-function modelPath(route, query = {}, { name, version } = state.model) {
-  return `models/${encodeURIComponent(name)}${route}?${new URLSearchParams({ ...query, version })}`;
+/** The response, whatever its status, with its whole `body` as a blob. An error means that no answer came in time. */
+async function send(path, { seconds = SLOW_S, signal, headers, ...options } = {}) {
+  const signals = [AbortSignal.timeout(1000 * seconds), signal].filter(Boolean);
+  headers = { ...headers, ...(apiKey && { Authorization: `Bearer ${apiKey}` }) };
+  try {
+    const response = await fetch(path, { ...options, headers, cache: "no-store", signal: AbortSignal.any(signals) });
+    return { ok: response.ok, status: response.status, headers: response.headers, body: await response.blob() };
+  } catch (cause) {
+    throw Object.assign(new Error(SILENT, { cause }), { status: 0 });
+  }
 }
 
-/** A successful response, or an error that has the server's words and status. */
+/** The body of a successful response, or an error that has the server's words and status. */
 async function request(path, options = {}, retries = 2) {
-  const headers = state.key ? { Authorization: `Bearer ${state.key}` } : {};
-  const response = await fetch(path, { ...options, headers }).catch(cause => {
-    throw new Error("The server does not answer.", { cause });
-  });
-  if (response.ok) return response;
-  const { status } = response;
+  const { ok, status, body } = await send(path, options);
+  if (ok) return body;
   if (status === 503 && retries) return pause(1).then(() => request(path, options, retries - 1));
-  const { error = `The server answered with status ${status}.` } = await response.json().catch(() => ({})); // a proxy's
-  throw Object.assign(new Error(error), { status });
+  const answer = await body.text().then(JSON.parse).catch(() => null); // a proxy's is not JSON
+  throw Object.assign(new Error(answer?.error ?? `The server answered with status ${status}.`), { status });
 }
 
-const askFor = async (path, options) => (await request(path, options)).json();
-
-function showProblem(error) {
-  $("problem").textContent = error?.message ?? "";
-  $("problem").hidden = !error;
+async function askFor(path, options = {}) {
+  const text = await (await request(path, options)).text();
+  options.signal?.throwIfAborted();
+  return JSON.parse(text);
 }
 
-/** Wraps `work(signal, ...)` so that a new call cancels the one before, and `section` shows that it is busy. */
-function latestOnly(section, work) {
-  let controller;
-  return async (...values) => {
-    controller?.abort();
-    const { signal } = (controller = new AbortController());
-    $(section).ariaBusy = "true";
-    try {
-      await work(signal, ...values);
-    } catch (error) {
-      if (!signal.aborted) showProblem(error);
-    }
-    if (!signal.aborted) $(section).ariaBusy = "false";
+/** Says why the page has nothing from the server, and asks for the key if that is why. `retry` runs once it is given. */
+function showRefusal(error, retry) {
+  if (error.status !== 401) return say("status", error.message);
+  say("status", apiKey ? "That is not this server's key." : "");
+  $("main").hidden = true;
+  $("unlock").hidden = false;
+  $("key").select();
+  $("key").focus();
+  $("unlock").onsubmit = event => {
+    event.preventDefault();
+    sessionStorage.setItem("key", (apiKey = $("key").value.trim()));
+    retry();
   };
-}
-
-/** Fills `canvas` with the model's pixels, enlarged so that what is drawn on them is sharp. */
-function drawPixels(canvas) {
-  const { naturalWidth: width, naturalHeight: height } = state.pixels;
-  const zoom = Math.ceil(448 / Math.max(width, height));
-  Object.assign(canvas, { width: width * zoom, height: height * zoom });
-  const context = canvas.getContext("2d");
-  context.imageSmoothingEnabled = false;
-  context.drawImage(state.pixels, 0, 0, canvas.width, canvas.height);
-  return { context, zoom };
 }

@@ -1,24 +1,35 @@
-// The key, and the choice of model, kept in step with a server whose models come and go.
+// The choice of model, which the address keeps, in step with a server whose models come and go.
 
-const LIST_EVERY_S = 3;
+const LIST_EVERY_S = 2;
 let asked = 0; // counts the calls of refreshModels, so that an answer which was overtaken is dropped
 
-const chooseModel = latestOnly("inside", async (signal, model) => {
-  Object.assign(state, { model, report: null, layer: null, pixels: null });
-  $("inside").inert = true;
-  const report = askFor(modelPath("/report"), { signal }); // first, or it would wait behind a slow heat map
-  const explained = explain(state.upload);
-  try {
-    state.report = await report;
-  } finally {
-    if (!signal.aborted) Object.assign($("inside"), { inert: false, hidden: !state.report });
-  }
+const loadReport = latestOnly("loading", async signal => {
+  state.report = await askFor(modelPath("/report"), { signal });
+  say("loading");
+  $("inside").hidden = false;
   showNetwork();
-  await explained;
-  signal.throwIfAborted();
-  const { layers } = state.report;
-  if (!state.layer) chooseLayer(layers.find(kindOf) ?? layers[0]);
-});
+  chooseLayer(state.report.layers.find(kindOf) ?? state.report.layers[0]);
+}, error => say("loading", `No layer report: ${error.message}`));
+
+/** Leaves nothing of the model on the page that could be read or clicked. The image stays. */
+function clearModel() {
+  loadReport.cancel();
+  clearAnswer();
+  Object.assign(state, { model: null, report: null, layer: null, interrupted: false });
+  for (const id of ["known", "model-name", "samples", "rows", "diagram"]) $(id).replaceChildren();
+  $("inside").hidden = $("staged").hidden = true;
+  say("loading", "Reading the layers…");
+  $("loading").ariaBusy = "true";
+}
+
+function chooseModel(model) {
+  clearModel();
+  state.model = model;
+  showClassList();
+  showSamples();
+  loadReport(); // first, or it would wait behind a slow heat map
+  chooseImage(state.upload);
+}
 
 /** `choices` are [text, value]. A list that has not changed is left alone, as it may be open. */
 function offer(select, choices, chosen) {
@@ -27,49 +38,50 @@ function offer(select, choices, chosen) {
   if (select.value !== chosen) select.value = chosen;
 }
 
-/** Brings the two lists up to date, and gives the card of what they have chosen; none if there are no models. */
-async function chosenCard({ models, default: usual }) {
+/** Brings the two lists up to date, and gives the card of the model that the address names, or else of the default. */
+async function chosenCard({ models, default: usual }, wanted) {
   const called = name => models.find(model => model.name === name);
-  const stays = called($("model").value), latest = stays ?? called(usual) ?? models[0];
-  const { name, version, versions = [] } = latest ?? {};
-  const pinned = stays && versions.includes($("version").value) ? $("version").value : "";
+  const live = called(wanted.model) ?? called(usual) ?? models[0];
+  const { name, version, versions = [] } = live ?? {};
+  const pinned = name === wanted.model && versions.includes(wanted.version) ? wanted.version : "";
+  const each = versions.map(other => [`version ${other}${other === version ? "" : " (staged)"}`, other]);
   offer($("model"), models.map(model => [model.name, model.name]), name);
-  offer($("version"), [[`live version (${version})`, ""], ...versions.map(each => [`version ${each}`, each])], pinned);
-  $("model").hidden = !latest;
+  offer($("version"), [[`live version (${version})`, ""], ...each], pinned);
+  $("model").hidden = !live;
   $("version").hidden = versions.length < 2;
-  return pinned ? askFor(modelPath("", {}, { name, version: pinned })) : latest;
+  return pinned ? askFor(modelPath("", {}, { name, version: pinned }), { seconds: QUICK_S }) : live;
+}
+
+/** What is amiss with the models, in sentences. */
+function warnings({ failed }, wanted, model) {
+  const files = failed.map(({ name, version }) => (version === "live" ? `the version that ${name}/live names` : `${name}, version ${version}`));
+  const isOther = model && ["model", "version"].some(key => wanted[key] && wanted[key] !== model[key === "model" ? "name" : key]);
+  return [
+    !model && "This server has no models at the moment.",
+    isOther && `${wanted.model}${wanted.version ? `, version ${wanted.version},` : ""} is not served, so this is ${model.name}, version ${model.version}.`,
+    files.length && `Not loaded: ${files.join("; ")}. The server's log says why.`,
+  ].filter(Boolean).join(" ");
 }
 
 async function refreshModels() {
-  const turn = ++asked;
-  let status = "";
+  const turn = ++asked, wanted = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
   try {
-    const list = await askFor("models");
-    if (!state.upload) await showSamples();
+    const list = await askFor("models", { seconds: QUICK_S });
     if (turn !== asked) return;
-    const model = await chosenCard(list);
+    const model = await chosenCard(list, wanted);
     if (turn !== asked) return;
+    say("status");
+    say("warnings", warnings(list, wanted, model));
     $("unlock").hidden = true;
-    $("links").hidden = Boolean(state.key); // a link cannot send the key
+    $("metrics").hidden = Boolean(apiKey); // a link cannot send the key
     $("main").hidden = !model;
-    if (!model) [status, state.model] = ["This server has no models at the moment.", null];
-    else if (JSON.stringify(model) !== JSON.stringify(state.model) || state.interrupted) chooseModel(model);
-    state.interrupted = false;
+    // The card has the file's SHA-256, so other weights make it differ. Other versions may come and go unnoticed.
+    const [next, shown] = [model, state.model].map(card => JSON.stringify({ ...card, versions: null }));
+    if (!model) clearModel();
+    else if (next !== shown || state.interrupted) chooseModel(model);
   } catch (error) {
-    if (turn !== asked) return;
-    state.interrupted = true;
-    status = error.status !== 401 ? error.message : state.key ? "That is not this server's key." : "";
-    if (error.status === 401) askForKey();
+    if (turn === asked) showRefusal(error, refreshModels);
   }
-  if ($("status").textContent !== status) $("status").textContent = status;
-  $("status").hidden = !status;
-}
-
-function askForKey() {
-  $("main").hidden = true;
-  $("unlock").hidden = false;
-  $("key").select();
-  $("key").focus();
 }
 
 async function watchModels() {
@@ -77,15 +89,18 @@ async function watchModels() {
   setTimeout(watchModels, 1000 * LIST_EVERY_S);
 }
 
-$("version").onchange = refreshModels;
-$("model").onchange = () => {
-  $("version").value = "";
+function switchModel() {
+  clearModel();
   refreshModels();
-};
-$("unlock").onsubmit = event => {
-  event.preventDefault();
-  sessionStorage.setItem("key", (state.key = $("key").value.trim()));
-  refreshModels();
-};
+}
+
+function choose(model, version) {
+  history.replaceState(null, "", `#${new URLSearchParams(version ? { model, version } : { model })}`);
+  switchModel();
+}
+
+$("model").onchange = () => choose($("model").value);
+$("version").onchange = () => choose($("model").value, $("version").value);
+window.onhashchange = switchModel;
 watchModels();
 watchTraffic();

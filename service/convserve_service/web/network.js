@@ -3,8 +3,8 @@
 // `value` is what a column sorts by. A phone leaves out the `minor` ones.
 const COLUMNS = [
   { title: "#", style: "number minor", value: layer => layer.number },
-  { title: "Stage", style: "stage", value: layer => 1 + state.report.stages?.findIndex(({ name }) => name === layer.stage) },
-  { title: "Layer", value: layer => layer.name, show: ({ name }) => make("button", { title: name }, name) },
+  { title: "Stage", style: "stage", value: layer => stageNumber(layer.stage, state.report) },
+  { title: "Layer", value: layer => layer.name, show: ({ name }) => make("button", {}, ...name.split(/(?<=[./_])/).flatMap(part => [part, make("wbr")])) },
   { title: "Operator", style: "minor", value: layer => layer.op },
   { title: "Output", style: "minor", value: layer => product(layer.output_shape ?? [0]), show: layer => sizes(layer.output_shape) },
   { title: "Parameters", style: "number bar", value: layer => layer.parameters, isCost: true },
@@ -12,6 +12,8 @@ const COLUMNS = [
   { title: "Field", style: "number minor", value: layer => layer.receptive_field?.[0] },
 ];
 let order = { column: COLUMNS[0], descending: false };
+
+const stageNumber = (stage, { stages }) => 1 + stages?.findIndex(({ name }) => name === stage);
 
 function kindOf({ op, macs }) {
   if (op.startsWith("Conv")) return "conv";
@@ -25,10 +27,10 @@ function showNetwork() {
   layers.forEach((layer, index) => (layer.number = index + 1));
   showFacts($("totals"), {
     Input: sizes([resize.width, resize.height]),
-    Classes: exact(labels.length),
+    [multi_label ? "Labels" : "Classes"]: exact(labels.length),
     Parameters: compact(totals.source_parameters ?? totals.parameters),
     MACs: compact(totals.macs),
-    "Expected MACs": expected_macs && compact(expected_macs),
+    "MACs on average": expected_macs && compact(expected_macs),
     FLOPs: compact(totals.flops),
     "Peak activations": `${compact(totals.peak_activation_bytes)}B`,
     "Top-1": accuracy && !multi_label && percent(accuracy.top1),
@@ -44,7 +46,7 @@ function showNetwork() {
 
 function showTable() {
   const { column, descending } = order;
-  const layers = state.report.layers.filter(layer => $("every").checked || kindOf(layer));
+  const layers = state.report.layers.filter(layer => $("every").checked || kindOf(layer) || layer === state.layer);
   layers.sort((a, b) => {
     const [first, second] = [column.value(a) ?? -1, column.value(b) ?? -1];
     return (descending ? -1 : 1) * (first < second ? -1 : first > second ? 1 : 0);
@@ -77,12 +79,14 @@ function markChosen() {
   }
 }
 
-/** Scrolls the table, and not the page, until the chosen row shows. */
+/** Scrolls the table, and not the page, to the chosen row's place. Away from there, the row sticks to an edge. */
 function revealRow() {
   const row = $("rows").querySelector(".chosen"), box = $("table");
   if (!row) return;
+  row.style.position = "static";
   const below = row.offsetTop + row.offsetHeight - box.clientHeight, above = row.offsetTop - $("columns").offsetHeight;
   box.scrollTop = Math.min(above, Math.max(below, box.scrollTop));
+  row.style.position = "";
 }
 
 $("rows").onkeydown = event => {
@@ -97,7 +101,11 @@ $("columns").append(...COLUMNS.map(column => {
   const onclick = () => {
     order = { column, descending: order.column === column ? !order.descending : Boolean(column.isCost) };
     showTable();
+    $("table").scrollTop = 0;
   };
   return make("th", { scope: "col", class: column.style }, make("button", { onclick }, column.title));
 }));
-$("every").onchange = showTable;
+$("every").onchange = () => {
+  showTable();
+  revealRow();
+};

@@ -4,7 +4,7 @@ const WINDOW = 10, HISTORY = 60; // in readings, one a second
 const readings = [];
 
 async function readMetrics() {
-  const text = await (await request("metrics")).text();
+  const text = await (await request("metrics", { seconds: QUICK_S })).text();
   const reading = { time: performance.now() / 1000, count: 0, seconds: 0, failed: 0, waiting: 0, buckets: new Map() };
   for (const [, name, labels = "", number] of text.matchAll(/^convserve_(\w+)(\{.*\})? (\S+)$/gm)) {
     const value = Number(number);
@@ -54,16 +54,19 @@ function showTraffic() {
 
 async function watchTraffic() {
   try {
-    if (document.hidden || $("main").hidden) readings.length = 0; // a gap would stretch the window
+    if (document.hidden || !$("unlock").hidden) readings.length = 0; // a gap would stretch the window
     else {
       const reading = await readMetrics();
       if (reading.count < readings.at(-1)?.count) readings.length = 0; // the server has restarted
       if (readings.push(reading) > HISTORY + 1) readings.shift();
       if (readings.length > 1) showTraffic();
     }
-  } catch {
+  } catch (error) {
     readings.length = 0;
     $("rate").textContent = $("latency").textContent = "–";
+    $("traffic-facts").replaceChildren();
+    for (const shape of $("traffic").querySelectorAll("svg *")) shape.removeAttribute("points");
+    if (error.status === 0) say("status", SILENT); // the next list of models takes it away
   }
   setTimeout(watchTraffic, 1000);
 }

@@ -16,7 +16,7 @@ from convserve.model.card import ModelCard, ResizeRule
 from convserve.model.file import save_model
 from convserve_export.from_torch.source import Normalise
 from convserve_service.api.web_page import SAMPLES
-from kit import colour_model
+from kit import colour_model, token_model
 
 
 def picture(seed=0):
@@ -124,6 +124,17 @@ def test_a_head_that_reads_several_depths_gets_the_sum_of_their_maps(tmp_path):
     np.testing.assert_allclose(heat, scaled(expected[0, 0]), atol=2e-3)
 
 
+def test_maxima_beside_the_means_give_grad_cam(tmp_path):
+    """The head that `train` fits."""
+    body, head = nn.Sequential(PLANES, nn.Conv2d(3, 4, 4, stride=4)), nn.Linear(8, 3)
+    pools = Apply(lambda x: torch.cat([x.mean((2, 3)), x.amax((2, 3))], 1))
+    method, heat = Inspector(traced(tmp_path / "m.onnx", body, pools, head)).heat_map(picture(), 1)
+    features = body(torch.tensor(picture()[None]))
+    (gradient,) = torch.autograd.grad(head(pools(features))[0, 1], features)
+    assert method == "class_activation"
+    np.testing.assert_allclose(heat, scaled(torch.einsum("c,chw", gradient[0].mean((1, 2)), features[0])), atol=2e-3)
+
+
 @pytest.mark.parametrize("joined", [False, True])
 def test_a_sure_label_behind_a_sigmoid_has_its_map(tmp_path, joined):
     body, head = nn.Sequential(PLANES, nn.Conv2d(3, 4, 4, stride=4)), nn.Linear(4, 2)
@@ -228,6 +239,23 @@ def test_maps_are_found_in_any_layout(tmp_path):
     np.testing.assert_allclose(
         inspector.feature_maps(picture(), names["Reshape"])[1], expected.view(1, -1, 5), atol=1e-5
     )
+
+
+def test_tokens_go_back_to_the_places_of_their_patches(tmp_path):
+    inspector = Inspector(Classifier(token_model(tmp_path / "m.onnx"), engine="onnxruntime"))
+    colours = np.arange(18, dtype=np.uint8).reshape(2, 3, 3)
+    pixels = colours.repeat(4, axis=0).repeat(4, axis=1)
+    shown = {
+        name: inspector.token_maps(*inspector.feature_maps(pixels, name))
+        for name in ("listed", "dense", "keys", "scores", "pooled", "head")
+    }
+    for name in ("listed", "dense", "keys"):
+        assert shown[name][0] == "tokens"
+        np.testing.assert_array_equal(shown[name][1][:3], colours.transpose(2, 0, 1))
+    layout, maps = shown["scores"]
+    assert (layout, maps.shape) == ("attention", (14, 2, 3))
+    np.testing.assert_array_equal(maps[:2], [7 * colours[..., :2].sum(-1), 7 * colours[..., 2]])  # the class token's
+    assert shown["pooled"] is shown["head"] is None
 
 
 def test_what_is_not_there_is_named(inspector, tmp_path):
