@@ -28,6 +28,7 @@ def server(tmp_path_factory):
     for version, options in (("1", {"labels": ["rot", "grün", "blau"], "size": 6, "ballast": 1}), ("2", {})):
         (folder / "colours" / version).mkdir(parents=True)
         colour_model(folder / "colours" / version / "model.onnx", **options)
+    (folder / "colours" / "live").write_text("2")
     report = layer_report(folder / "colours" / "2" / "model.onnx")
     colour_model(folder / "fast.onnx", stages=[{"name": "slow.onnx", "share": 1, "report": report}])
     with serving(folder, "--max-body-mb", 1, "--max-megapixels", 1) as running:
