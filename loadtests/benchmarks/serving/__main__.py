@@ -15,7 +15,7 @@ import typer
 
 from benchmarks.serving.charts import draw, draw_trained
 from benchmarks.serving.decoding import race_decoders, widest_photo
-from benchmarks.serving.markdown import comparisons, rewrite, tables, trained_models
+from benchmarks.serving.markdown import Results, comparisons, rewrite, tables, trained_models
 from benchmarks.serving.model_files import ModelFiles
 from benchmarks.serving.rows import DECODE, ROWS, TEST_SPLITS, TRAINED
 from benchmarks.serving.runner import RowRunner
@@ -75,14 +75,20 @@ def main(
             say("Decoding")
             store(DECODE, formats=race_decoders(widest_photo(data)))
         say("Done")
-    if stored := {name: json.loads(path.read_text()) for name in PARTS if (path := results / f"{name}.json").exists()}:
+    if stored := _stored(results):
         texts = tables(stored)
         print(*texts.values(), sep="\n\n")
         draw(comparisons(stored), ROOT / "docs" / "performance.svg")
         if TRAINED in stored:
             draw_trained(trained_models(stored), ROOT / "docs" / "trained.svg")
+        others = [tables(_stored(folder)) for folder in sorted(results.parent.iterdir()) if folder != results]
+        texts["others"] = "\n\n".join(f"{each['conditions']}\n\n{each['summary']}" for each in others)
         rewrite(ROOT / "docs" / "performance.md", texts)
         rewrite(ROOT / "README.md", {"summary": texts["summary"]})
+
+
+def _stored(results: Path) -> Results:
+    return {name: json.loads(path.read_text()) for name in PARTS if (path := results / f"{name}.json").exists()}
 
 
 def _check_machine(data: Path) -> None:
