@@ -13,6 +13,7 @@ from convserve.errors import DataError
 from convserve.evaluation import evaluate, formatting, record, summarise
 from convserve.evaluation.accuracy import average_precision
 from convserve.evaluation.html_report import write_page
+from convserve.evaluation.shares import Share, mean_interval
 from convserve.evaluation.shifts import shift_survival
 from convserve.model.card import ModelCard, ResizeRule, Thresholds
 from kit import colour_model, colour_probabilities, plain
@@ -62,6 +63,15 @@ def test_each_figure_has_its_count_and_interval_or_is_too_few_to_tell():
         ["b", "2", "0", "too few to tell", "12", "16.7% (4.7 to 44.8)"],
     ]
     assert formatting.headline(result, "it").startswith("Top-1 90.20% (82.9 to 94.6), mean recall 95.00% (")
+
+
+@pytest.mark.parametrize(
+    ("recalls", "images"), [([0.8] * 100, [1] * 100), ([0.95] * 100, [6] * 100), ([0.99] * 4 + [0.5], [300] * 4 + [8])]
+)
+def test_the_interval_of_mean_recall_holds_the_truth_however_small_the_classes(recalls, images):
+    draws = np.random.default_rng(0).binomial(images, recalls, (400, len(images))) / images
+    low, high = np.transpose([mean_interval(list(map(Share, draw, images))) for draw in draws])
+    assert np.mean((low <= np.mean(recalls)) & (np.mean(recalls) <= high)) > 0.92
 
 
 def test_confidence_and_decisions_have_their_counts_and_intervals_too():

@@ -63,3 +63,12 @@ def test_the_table_of_suspect_labels_keeps_names_as_text(tmp_path):
     label_errors.write_table(tmp_path / "s.csv", [label_errors.Suspect(Sample(Path("=a,\n.png"), "@b"), "+c", 0.75)])
     with (tmp_path / "s.csv").open() as file:
         assert list(csv.reader(file)) == [["path", "label", "answer", "doubt"], ["'=a,\\n.png", "'@b", "'+c", "0.7500"]]
+
+
+def test_a_multi_label_run_is_explained_by_its_mean_average_precision():
+    card = CARD.model_copy(update={"multi_label": True})
+    samples = [Sample(Path(str(number)), "").tagged("ab"[number % 2]) for number in range(40)]
+    result = summarise(card, samples, np.eye(2)[np.arange(40) % 2])
+    section = report.tried([Trial("small", result, 1)], result, splits(), card)
+    assert section.blocks[1].headings == ("Model", "Mean average precision", "Every label right", "ms")
+    assert "the served model mean average precision 100.0% (" in section.blocks[2]

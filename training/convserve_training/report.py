@@ -20,7 +20,7 @@ def training(checkpoint: Checkpoint, splits: TrainingSplits, alone: Trial) -> Se
     """`alone` is the trial of the checkpoint's network."""
     recipe, history, kept = checkpoint.recipe, checkpoint.history, checkpoint.history[checkpoint.kept]
     facts = {
-        "Network": recipe.arch + (", pretrained" if recipe.pretrained else ""),
+        "First network" if recipe.prefer else "Network": recipe.arch + (", pretrained" if recipe.pretrained else ""),
         "Input": describe_view(checkpoint.card.resize),
         "Images": describe_images(splits),
         "Kept": f"epoch {kept.number} of {checkpoint.epochs_done}" if kept.number else "the head fitted on features",
@@ -60,11 +60,10 @@ def tried(trials: list[Trial], result: Evaluation, splits: TrainingSplits, card:
         "" if splits.folds is None else " In cross-validation, each image is answered by a head that has not learnt it."
     )
     caption = f"Scored on the {_held_out(trials, splits)}.{how} Times are for an image on one core, without decoding."
-    cuts = [f"{line}." for line in describe(card.thresholds)] if card.thresholds else []
-    blocks = [caption, _table(trials), *_served(trials), " ".join(relation(trials, result, splits))]
-    return Section(
-        "What was tried", blocks + [" ".join(["The cuts were set on the table's images.", *cuts])] * bool(cuts)
-    )
+    remarks = [*_served(trials), " ".join(relation(trials, result, splits))]
+    if card.thresholds:
+        remarks.append(". ".join(["The cuts were set on the table's images", *describe(card.thresholds)]) + ".")
+    return Section("What was tried", [caption, _table(trials), *remarks])
 
 
 def tried_lines(trials: list[Trial], splits: TrainingSplits) -> list[str]:
@@ -83,7 +82,8 @@ def relation(trials: list[Trial], result: Evaluation, splits: TrainingSplits) ->
             "The final score is the served model's row of the table, as no other images were left to score.",
             "Those images also guided the choices, which can flatter it a little; a test split would not.",
         ]
-    row, name = trials[-1].result, "top1" if result.map is None else "map"
+    row = trials[-1].result
+    name = "top1" if None in (row.map, result.map) else "map"
     return [
         f"The table gives the served model {formatting.NAMES[name]} {formatting.figure(row, name)}, on the "
         f"{row.images:,} images that guided the choices.",

@@ -31,7 +31,8 @@ def line_chart(
     for name, points in curves.items():
         axes.plot(*zip(*points, strict=True), marker="o" if len(points) <= 40 else "", markersize=4, label=name)
     if band:
-        axes.fill_between(*zip(*band, strict=True), alpha=0.15, label="95% interval")
+        places, lows, highs = np.transpose(band)
+        axes.fill_between(places, lows, highs, alpha=0.15, label="95% interval")
     if ideal:
         axes.plot((0, 1), (0, 1), "--", color="grey", linewidth=1, label="perfectly calibrated", zorder=1)
     if all(isinstance(x, int) for points in curves.values() for x, _ in points):

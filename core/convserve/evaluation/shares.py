@@ -31,12 +31,18 @@ def share_of(hits: NDArray[np.bool_], groups: NDArray[np.int64]) -> Share | None
 
 
 def mean_interval(shares: Sequence[Share]) -> Interval | None:
-    """Of the mean of shares, by adding the squared widths of their own intervals (Zou and Donner's method)."""
+    """Of the mean of shares: at each end, the wider of two intervals.
+
+    Adding the squared widths of the shares' own intervals (Zou and Donner's method) is too narrow for many small
+    classes. Wilson's interval at the effective count is too narrow where only the small classes do badly.
+    """
     if sum(share.independent for share in shares) < FEWEST_TO_TELL:
         return None
     values, counts = np.transpose(shares)
     below, above = (float(np.linalg.norm(end - values)) / len(shares) for end in wilson(values, counts))
-    return float(values.mean()) - below, float(values.mean()) + above
+    mean = float(values.mean())
+    low, high = wilson(mean, len(shares) ** 2 / np.sum(1 / counts))
+    return min(mean - below, float(low)), max(mean + above, float(high))
 
 
 def jackknife_margin(figure: Callable[[NDArray[np.bool_]], float], groups: NDArray[np.int64]) -> float:
