@@ -25,7 +25,7 @@ def ours(at_defaults, as_plain_install, **more):
 
 
 def record(*entrants, **more):
-    return {"hardware": "a CPU", "versions": {"python": 3}, "entrants": entrants, **more}
+    return {"hardware": "a CPU", "date": "2027-01-01", "versions": {"python": 3}, "entrants": entrants, **more}
 
 
 RESULTS = {

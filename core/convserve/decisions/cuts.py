@@ -92,12 +92,17 @@ def fit_thresholds(
 
 def describe(cuts: Thresholds) -> list[str]:
     """What the cuts will do, in sentences."""
+
+    def of_all(share: float) -> str:
+        low, high = wilson(share, cuts.images)
+        return f"{share:.1%} ({low:.1%} to {high:.1%})"
+
     target, lines = f"{100 * cuts.target:g}%", []
     shown = math.floor(1000 * (cuts.shown or 0)) / 1000  # rounded down, so that it can be asked for
     if point := next((each for each in cuts.curve if each.confidence == cuts.accept), None):
         low, high = point.interval
         lines.append(
-            f"Accept from a confidence of {cut_text(point.confidence)}: {point.coverage:.1%} of {cuts.images:,} "
+            f"Accept from a confidence of {cut_text(point.confidence)}: {of_all(point.coverage)} of {cuts.images:,} "
             f"held-out images, with a precision of {point.precision:.1%} ({low:.1%} to {high:.1%}); target {target}"
         )
         if (cuts.shown or 0) < cuts.target:
@@ -109,7 +114,7 @@ def describe(cuts: Thresholds) -> list[str]:
             + (f". {remedy}" if shown else "")
         )
     if cuts.unknown is not None and cuts.unknown_share is not None:
-        lines.append(f"Unknown beyond a distance of {cuts.unknown:.3g}: {cuts.unknown_share:.1%} of those images")
+        lines.append(f"Unknown beyond a distance of {cuts.unknown:.3g}: {of_all(cuts.unknown_share)} of those images")
     return lines
 
 

@@ -81,6 +81,7 @@ def main(
         draw(comparisons(stored), ROOT / "docs" / "performance.svg")
         if TRAINED in stored:
             draw_trained(trained_models(stored), ROOT / "docs" / "trained.svg")
+        (results / "entrants.md").write_text(f"{texts['conditions']}\n\n{texts.pop('details')}\n")
         others = [tables(_stored(folder)) for folder in sorted(results.parent.iterdir()) if folder != results]
         texts["others"] = "\n\n".join(f"{each['conditions']}\n\n{each['summary']}" for each in others)
         rewrite(ROOT / "docs" / "performance.md", texts)
