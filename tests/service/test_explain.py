@@ -1,6 +1,7 @@
 """The routes that look inside a model. What they compute is tested in core/inside."""
 
 import base64
+import hashlib
 import io
 import json
 import os
@@ -15,7 +16,7 @@ from convserve import layer_report
 from convserve.explain.inspector import Inspector
 from convserve.imaging.preprocess import to_pixels
 from convserve.runtime.classifier import BUNDLED_MODEL, Classifier
-from kit import colour_model, encode, multipart, plain, scene, serving
+from kit import colour_model, encode, multipart, plain, scene, serving, token_model
 
 UPLOADS = ["/models/colours/explain", "/models/colours/features?layer=planes0"]
 KEY = {"Authorization": "Bearer a-key"}
@@ -29,6 +30,9 @@ def server(tmp_path_factory):
         (folder / "colours" / version).mkdir(parents=True)
         colour_model(folder / "colours" / version / "model.onnx", **options)
     (folder / "colours" / "live").write_text("2")
+    (folder / "colours" / "3").mkdir()
+    (folder / "colours" / "3" / "model.onnx").write_text("no model")
+    token_model(folder / "tokens.onnx")
     report = layer_report(folder / "colours" / "2" / "model.onnx")
     colour_model(folder / "fast.onnx", stages=[{"name": "slow.onnx", "share": 1, "report": report}])
     with serving(folder, "--max-body-mb", 1, "--max-megapixels", 1) as running:
@@ -69,10 +73,22 @@ def test_filters_and_feature_maps_come_as_images_with_their_range(server):
 
     layer, maps = Inspector(classifier).feature_maps(to_pixels(scene(), classifier.card.resize), name)
     answer = server.post(f"/models/cifar/features?layer={name}&first=2&count=3", encode(scene())).json
-    assert (answer["layer"], answer["count"]) == (layer, len(maps))
+    assert (answer["layer"], answer["layout"], answer["count"]) == (layer, "grid", len(maps))
     assert [tile["index"] for tile in answer["maps"]] == [2, 3, 4]
     assert_tiles_show(answer["maps"], maps[2:5])
     assert server.post(f"/models/cifar/features?layer={name}&first=999", encode(scene())).json["maps"] == []
+
+
+def test_tokens_are_one_map_unless_patches_are_asked_for(server):
+    for query, layout, count, shape in (("", "table", 1, (7, 5)), ("&patches=true", "tokens", 5, (2, 3))):
+        answer = server.post(f"/models/tokens/features?layer=dense{query}", plain("red")).json
+        assert (answer["layout"], answer["count"], pixels_of(answer["maps"][0]["image"]).shape) == (layout, count, shape)
+
+
+def test_the_list_has_each_files_hash_and_the_files_that_failed(server):
+    listed = server.get("/models").json
+    assert listed["models"][0]["sha256"] == hashlib.sha256(BUNDLED_MODEL.read_bytes()).hexdigest()
+    assert listed["failed"] == [{"name": "colours", "version": "3"}]
 
 
 def test_the_report_for_another_input_size(server):

@@ -71,16 +71,17 @@ class ClassActivation:
     def __call__(self, pixels: Pixels, index: int) -> HeatMap:
         names = [output.name for output in self._features.get_outputs()]
         features = dict(zip(names, self._features.run(None, {INPUT_NAME: pixels[None]}), strict=True))
-        grids = {}
+        grids, pooled = {}, {}
         for pool in self._pools:
             maps = features[pool.node.input[0]][0]
-            grids[pool] = maps if _pooled_axes(pool) == {1, 2} else maps.transpose(1, 2, 0)
-        pooled = {pool: (grid.max if pool.op in _MAXIMA else grid.mean)(axis=(0, 1)) for pool, grid in grids.items()}
+            grids[pool.node.input[0]] = grid = maps if _pooled_axes(pool) == {1, 2} else maps.transpose(1, 2, 0)
+            pooled[pool] = grid.max(axis=(0, 1)) if pool.op in _MAXIMA else grid.mean(axis=(0, 1))
         heats = []
-        for pool, grid in grids.items():
-            nudged = pooled[pool] + STEP * (grid.reshape(-1, grid.shape[-1]) - pooled[pool])
-            chunks = np.array_split(nudged, -(-len(nudged) // POSITIONS_AT_ONCE))
-            logits = [self._logits(pooled | {pool: some}, len(some), pixels)[:, index] for some in chunks]
+        for name, grid in grids.items():
+            positions, logits = grid.reshape(-1, grid.shape[-1]), []
+            for some in np.array_split(positions, -(-len(positions) // POSITIONS_AT_ONCE)):
+                nudged = {pool: row + STEP * (some - row) for pool, row in pooled.items() if pool.node.input[0] == name}
+                logits.append(self._logits(pooled | nudged, len(some), pixels)[:, index])
             heats.append(np.concatenate(logits).astype(np.float64).reshape(grid.shape[:2]))
         finest = max(heats, key=np.size).shape
         return np.asarray(sum(_resampled(heat, finest) for heat in heats))

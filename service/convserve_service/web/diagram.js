@@ -64,11 +64,17 @@ function skipArcs(blocks) {
   return arcs.values();
 }
 
+/** In a cascade, a heading over the first slab of each stage. */
+function stageLabels(blocks) {
+  const firsts = blocks.filter(({ layer }, place) => layer.stage !== blocks[place - 1]?.layer.stage);
+  return firsts.map(({ layer, left }) => make("text", { x: left, y: 10 }, `Stage ${stageNumber(layer.stage, state.report)}`));
+}
+
 function showDiagram() {
   const room = $("diagram").parentNode.clientWidth - 1, blocks = layOut(state.report.layers.filter(kindOf), room);
   const width = Math.max(blocks.at(-1)?.right ?? 0, 120);
   const spine = make("path", { d: `M0 ${MIDDLE}H${blocks.at(-1)?.left ?? 0}` });
-  $("diagram").replaceChildren(spine, ...skipArcs(blocks), ...blocks.map(slab), ...shapeLabels(blocks, width));
+  $("diagram").replaceChildren(spine, ...skipArcs(blocks), ...blocks.map(slab), ...shapeLabels(blocks, width), ...stageLabels(blocks));
   $("diagram").setAttribute("width", width);
   $("diagram").setAttribute("height", FOOT + 6);
   markChosen();

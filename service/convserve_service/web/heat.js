@@ -15,7 +15,7 @@ const explain = latestOnly("heat-figure", async (signal, { index, label }) => {
   $("pixels").src = answer.pixels;
   $("pixels").classList.remove("preview");
   $("pixels-caption").textContent = `What the model got, ${sizes([pixels.naturalWidth, pixels.naturalHeight])}`;
-  const stage = answer.stage ? `, in stage ${stageNumber(answer.stage, state.model)}` : "";
+  const stage = answer.stage ? ` (stage\u00a0${stageNumber(answer.stage, state.model)})` : "";
   $("heat-caption").textContent = `${METHODS[answer.method]} for “${label}”${stage}`;
   drawHeat(answer.heat_map);
   $("heat").hidden = false;

@@ -17,7 +17,7 @@ const stageNumber = (stage, { stages }) => 1 + stages?.findIndex(({ name }) => n
 
 function kindOf({ op, macs }) {
   if (op.startsWith("Conv")) return "conv";
-  if (op.endsWith("Pool") || op === "ReduceMean") return "pool";
+  if (op.endsWith("Pool") || ["ReduceMean", "ReduceMax"].includes(op)) return "pool";
   return macs === null ? "unknown" : macs ? "dense" : null;
 }
 

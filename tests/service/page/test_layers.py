@@ -124,7 +124,7 @@ def test_a_phone_shows_long_names_whole(visit, server):
 def test_a_cascade_shows_the_maps_and_filters_of_each_stage(visit, server):
     page, name, shown = ready(visit(server), "fast"), LAYERS[0]["name"], set()
     expect(page.locator("#network")).to_contain_text("big.onnx, runs on 25% of images")
-    expect(page.locator("#heat-caption")).to_have_text(re.compile("^Class activation .* in stage 1$"))
+    expect(page.locator("#heat-caption")).to_have_text("Class activation for “cat” (stage 1)")
     for place, stage in enumerate(("small.onnx", "big.onnx")):
         page.get_by_role("button", name=name, exact=True).nth(place).click()
         maps = server.post(f"/models/fast/features?layer={name}&stage={stage}", SAMPLES["cat.jpg"].read_bytes()).json
