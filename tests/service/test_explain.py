@@ -82,7 +82,11 @@ def test_filters_and_feature_maps_come_as_images_with_their_range(server):
 def test_tokens_are_one_map_unless_patches_are_asked_for(server):
     for query, layout, count, shape in (("", "table", 1, (7, 5)), ("&patches=true", "tokens", 5, (2, 3))):
         answer = server.post(f"/models/tokens/features?layer=dense{query}", plain("red")).json
-        assert (answer["layout"], answer["count"], pixels_of(answer["maps"][0]["image"]).shape) == (layout, count, shape)
+        assert (answer["layout"], answer["count"], pixels_of(answer["maps"][0]["image"]).shape) == (
+            layout,
+            count,
+            shape,
+        )
 
 
 def test_the_list_has_each_files_hash_and_the_files_that_failed(server):

@@ -7,9 +7,11 @@ import shutil
 import numpy as np
 import pytest
 
-from convserve import Classifier, export, train
+from convserve import Classifier, export, layer_report, train
 from convserve.errors import ModelError
+from convserve.explain.inspector import Inspector
 from convserve.imaging.preprocess import to_pixels
+from convserve_export.from_torch import exporter
 from convserve_training import planning, run
 from convserve_training.cascading import Answers, Routing
 from convserve_training.checkpoint import Checkpoint
@@ -102,6 +104,16 @@ def test_the_larger_network_answers_only_where_the_cnn_is_unsure(cascade, backbo
     np.testing.assert_allclose(served, np.where(unsure, second, first), atol=1e-3)
 
 
+def test_both_stages_have_feature_maps(cascade):
+    classifier, layers = Classifier(cascade, engine="onnxruntime"), layer_report(cascade)["layers"]
+    inspector, pixels = Inspector(classifier), to_pixels(noisy((220, 220, 30), 99), classifier.card.resize)
+    stem = next(layer for layer in layers if layer["op"] == "Conv")
+    assert list(inspector.feature_maps(pixels, stem["name"])[1].shape) == stem["output_shape"]
+    dense = next(layer for layer in layers if layer["name"].endswith("blocks.0.mlp.fc1"))
+    layout, maps = inspector.token_maps(*inspector.feature_maps(pixels, dense["name"], dense["stage"]))
+    assert (layout, maps.shape) == ("tokens", (dense["output_shape"][-1], 2, 2))
+
+
 def test_a_run_folder_is_served_as_one_model_though_it_holds_two_files(cascade):
     assert sorted(path.name for path in cascade.glob("*.onnx")) == ["fp32.onnx", "model.onnx"]
     with serving(cascade) as server:
@@ -174,6 +186,18 @@ def test_a_spot_near_the_end_of_a_strip_is_seen_unless_a_crop_is_asked_for(
     top1 = fit(strips, resize=resize).history[0].val_top1
     assert f"The model sees {said}" in capsys.readouterr().err
     assert top1 == 1 if learns else top1 < 0.75
+
+
+def test_the_cnns_heat_map_needs_no_occlusion_and_finds_the_spot(strips, fit, monkeypatch, tmp_path):
+    monkeypatch.setattr(run, "second_stage", lambda *_: [])
+    exporter.export(fit(strips).source(), tmp_path / "cnn.onnx")
+    classifier = Classifier(tmp_path / "cnn.onnx", engine="onnxruntime")
+    inspector = Inspector(classifier)
+    for path in sorted((strips / "spotted").iterdir()):
+        pixels = to_pixels(path, classifier.card.resize)
+        method, heat = inspector.heat_map(pixels, classifier.card.labels.index("spotted"))
+        hottest, reddest = (each.max(axis=0).argmax() / each.shape[1] for each in (heat, pixels[..., 0]))
+        assert (method, hottest) == ("class_activation", pytest.approx(reddest, abs=0.15))
 
 
 @pytest.mark.parametrize("options", [{"pretrained": True, "size": 32}, {"arch": "linear", "epochs": 10}])

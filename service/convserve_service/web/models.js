@@ -55,10 +55,11 @@ async function chosenCard({ models, default: usual }, wanted) {
 /** What is amiss with the models, in sentences. */
 function warnings({ failed }, wanted, model) {
   const files = failed.map(({ name, version }) => (version === "live" ? `the version that ${name}/live names` : `${name}, version ${version}`));
-  const isOther = model && ["model", "version"].some(key => wanted[key] && wanted[key] !== model[key === "model" ? "name" : key]);
+  const isOther = model && wanted.model && (wanted.model !== model.name || (wanted.version ?? model.version) !== model.version);
+  const called = wanted.version ? `Version ${wanted.version} of ${wanted.model}` : wanted.model;
   return [
     !model && "This server has no models at the moment.",
-    isOther && `${wanted.model}${wanted.version ? `, version ${wanted.version},` : ""} is not served, so this is ${model.name}, version ${model.version}.`,
+    isOther && `${called} is not served, so this is ${model.name}, version ${model.version}.`,
     files.length && `Not loaded: ${files.join("; ")}. The server's log says why.`,
   ].filter(Boolean).join(" ");
 }
@@ -70,6 +71,7 @@ async function refreshModels() {
     if (turn !== asked) return;
     const model = await chosenCard(list, wanted);
     if (turn !== asked) return;
+    const isBack = !$("status").hidden;
     say("status");
     say("warnings", warnings(list, wanted, model));
     $("unlock").hidden = true;
@@ -78,7 +80,7 @@ async function refreshModels() {
     // The card has the file's SHA-256, so other weights make it differ. Other versions may come and go unnoticed.
     const [next, shown] = [model, state.model].map(card => JSON.stringify({ ...card, versions: null }));
     if (!model) clearModel();
-    else if (next !== shown || state.interrupted) chooseModel(model);
+    else if (next !== shown || (isBack && state.interrupted)) chooseModel(model);
   } catch (error) {
     if (turn === asked) showRefusal(error, refreshModels);
   }

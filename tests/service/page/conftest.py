@@ -56,7 +56,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(folder, "--workers", 1, "--engine", "onnxruntime") as running:
+    with serving(folder, "--workers", 1, "--max-body-mb", 1, "--engine", "onnxruntime") as running:
         yield running
 
 

@@ -45,6 +45,18 @@ def test_a_model_is_offered_no_sample_that_it_cannot_know(visit, server):
     expect(page.locator("#maps-caption")).to_contain_text("Choose an image")
 
 
+def test_a_long_list_of_classes_is_folded_and_picks_its_samples(visit, server):
+    page, listed = ready(visit(server)), server.get("/models").json
+    labels = listed["models"][0]["labels"] = ["tabby, tabby cat", "espresso", "catamaran", *map(str, range(997))]
+    page.route("**/models", lambda request: request.fulfill(json=listed))
+    page.get_by_text("1,000 classes").click()
+    assert page.locator("#known li:visible").all_text_contents() == labels
+    assert [image.get_attribute("alt") for image in page.locator("#samples img").all()] == [
+        "Sample: cat",
+        "Sample: coffee",
+    ]
+
+
 def test_the_classes_do_not_wait_for_the_heat_map(visit, server):
     page = ready(visit(server))
     release = hold(page, "explain")
@@ -58,7 +70,7 @@ def test_the_classes_do_not_wait_for_the_heat_map(visit, server):
 
 
 def test_upload_drop_and_paste(visit, server):
-    page = ready(visit(server, refusals=[415]), "colours")
+    page = ready(visit(server, refusals=[413, 415]), "colours")
     upload(page, plain("blue"))
     expect(top_class(page)).to_have_text("blue")
     for event, colour in (("drop", "green"), ("paste", "red")):
@@ -70,6 +82,8 @@ def test_upload_drop_and_paste(visit, server):
         f"notes.txt: {server.post('/predict', b'no image').json['error']}"
     )
     expect(page.locator("#classes button")).to_have_count(0)
+    upload(page, bytes(3_000_000), "film.mp4")
+    expect(page.get_by_role("alert")).to_contain_text(re.compile("film.mp4: .*limit"))
     upload(page, plain("green"))
     expect(top_class(page)).to_have_text("green")
     expect(page.get_by_role("alert")).to_be_hidden()
