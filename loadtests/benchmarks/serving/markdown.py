@@ -131,7 +131,9 @@ def tables(results: Results) -> dict[str, str]:
         *("Idle MB", "Loaded MB", "Ready s", "Settings"),
     )
     decoding = ("File", "Usual Pillow", "convserve", "Ratio", "Mean difference, grey levels")
-    conditions = {f"- {each['hardware']}, on {each['date']}, with {spelled(each['versions'])}." for each in results.values()}
+    conditions = {
+        f"- {each['hardware']}, on {each['date']}, with {spelled(each['versions'])}." for each in results.values()
+    }
     trained = trained_models(results)
     headline = ("From images to answers", "convserve", "ViT-S through NNCF", "Ratio", "Fastest rival within a point")
     every_model = ("Data", "Model", "Engine", "Top-1", "95% interval", "Median", "Spread", "Errors")
