@@ -6,7 +6,7 @@ const SAMPLES = {
   deer: /^(deer|moose)$/i,
   ship: /^(ships?|liner|ocean liner)$/i,
   coffee: /^(coffee|espresso)$/i,
-  rocket: /^(rockets?|missile)$/i,
+  rocket: /^rockets?$/i,
 };
 
 const knows = (model, fits) => model.labels.some(label => label.split(",").some(name => fits.test(name.trim())));
