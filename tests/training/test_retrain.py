@@ -5,8 +5,10 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
+from PIL import Image
 
 import convserve
 from convserve.datasets import Dataset, Sample, merged
@@ -54,6 +56,16 @@ def test_a_file_in_two_sources_has_the_label_of_the_last():
     assert contents(merged([old, corrections])) == {"all": [("1", "cat"), ("2", "dog")]}
 
 
+def test_a_copy_in_a_later_source_corrects_the_label_and_keeps_the_split_and_the_group(tmp_path, capsys):
+    for name, content in {"old": "one", "other": "two", "copy": "one", "new": "six"}.items():
+        (tmp_path / name).write_text(content)
+    other, old = Sample(tmp_path / "other", "cat"), Sample(tmp_path / "old", "cat", group="Tom")
+    copy, new = Sample(tmp_path / "copy", "dog"), Sample(tmp_path / "new", "dog")
+    dataset = merged([Dataset("d", {"train": [other], "test": [old]}), Dataset("captures", {"all": [copy, new]})])
+    assert dataset.splits == {"train": [other, new], "test": [copy._replace(group="Tom")]}
+    assert "captures gives other labels to 1 images" in capsys.readouterr().err
+
+
 def test_one_multi_label_source_makes_them_all_so():
     tagged = Dataset("t", {"all": [Sample(Path("2"), "").tagged(["Sea", "sun"])]})
     assert [each.tags for each in merged([source(all=[("1", "sea")]), tagged]).splits["all"]] == [
@@ -87,6 +99,13 @@ def test_only_new_images_are_computed_and_the_model_is_that_of_a_fresh_run(
         assert ours.probability == pytest.approx(anew.probability, abs=0.01)
 
 
+def test_a_graph_for_one_label_is_not_reused_for_several(paint, backbones, tmp_path):
+    first = convserve.train(paint, tmp_path / "first", arch=backbones["cnn"], size=32, device="cpu")
+    second = convserve.train(paint, tmp_path / "second", from_run=first, multi_label=True, device="cpu")
+    last = {node.op_type for node in onnx.load(second.model).graph.node if "probabilities" in node.output}
+    assert last == {"Sigmoid"}
+
+
 def held_out(checkpoint, *folders):
     trained = Fingerprints(checkpoint.card.trained_on)
     return {path for folder in folders for path in folder.rglob("*.png") if of_file(path.read_bytes()) not in trained}
@@ -113,6 +132,41 @@ def test_a_test_image_that_comes_back_as_new_data_is_not_trained_on(noisy_folder
         second = fit([*sources, tmp_path / "captured"], from_run=tmp_path / "first")
         assert len(held_out(second, tmp_path / "captured")) == 4
         assert second.card.provenance["training_images"] <= first.card.provenance["training_images"]
+
+
+def test_roles_outlast_a_run_that_lacks_the_images(noisy_folders, paint, fit, tmp_path):
+    """The third run gets the first one's test images to train on, and its training images among those to score."""
+    data = tmp_path / "data"
+    noisy_folders(data / "train", each=8, seed=3), noisy_folders(data / "test", each=4, seed=1)
+    first = fit([paint, data], tmp_path / "first", arch="linear", epochs=1)
+    fit(paint, tmp_path / "second", from_run=tmp_path / "first")
+    shutil.copytree(data / "train", tmp_path / "last" / "test")
+    shutil.copytree(paint, tmp_path / "last" / "train")
+    third = fit([tmp_path / "last", data / "test"], from_run=tmp_path / "second")
+
+    assert len(held_out(third, data / "test")) == 12
+    learnt = {path for path in data.glob("train/*/*") if role(first, path) == "train"}
+    assert learnt
+    assert held_out(third, data / "train") == set(data.glob("train/*/*")) - learnt
+
+
+def role(checkpoint, path):
+    return checkpoint.roles[of_file(path.read_bytes())[:10].hex()]
+
+
+def test_a_cross_validated_run_with_a_val_split_can_go_on_with_epochs(noisy_folders, fit, tmp_path):
+    noisy_folders(tmp_path / "data/train", each=7), noisy_folders(tmp_path / "data/val", each=2, seed=1)
+    fit(tmp_path / "data", run := tmp_path / "run", arch="hog")
+    second = fit(tmp_path / "data", run, from_run=run, overwrite=True, epochs=1)
+    assert (second.epochs_done, second.card.provenance["training_images"]) == (1, 18)
+
+
+def test_colour_images_may_follow_grey_ones(paint, amber, fit, tmp_path):
+    for path in shutil.copytree(paint, tmp_path / "grey").glob("*/*"):
+        Image.open(path).convert("L").save(path)
+    assert fit(tmp_path / "grey", tmp_path / "first", arch="linear", epochs=1).card.resize.channels == 1
+    second = fit([tmp_path / "grey", amber], from_run=tmp_path / "first", epochs=1)
+    assert second.card.resize.channels == len(second.recipe.mean) == 3
 
 
 def test_what_cannot_be_continued_is_refused_with_the_remedy(paint, amber, fit, tmp_path):

@@ -12,7 +12,7 @@ from convserve.errors import ConvserveError, DataError, one_line
 from convserve.files import replacing
 from convserve.model.card import ModelCard
 from convserve_export.from_torch.source import TorchSource
-from convserve_training.data.splits import Roles
+from convserve_training.data.roles import Roles
 from convserve_training.networks import family_of
 from convserve_training.networks.family import Family
 from convserve_training.optim.temperature import Score
@@ -51,7 +51,7 @@ class Checkpoint:
     kept: int = -1  # the entry of `history` that is exported
     kept_weights: Weights | None = None  # its weights, once `weights` have moved on from them
     groups: list[int] | None = None  # of near-duplicates, for each image of the train split
-    roles: Roles | None = None  # what this run does with each image
+    roles: Roles | None = None  # what this run, or else those before it, did with each image
     earlier_roles: Roles | None = None  # what the run did that this one started from
     second: "Checkpoint | None" = None  # the larger network that answers where this one is unsure
 

@@ -3,7 +3,7 @@
 import math
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -84,8 +84,30 @@ def command(
     What is not given is chosen from the data, and printed. For several GPUs or machines, start it with torchrun:
     torchrun --nproc-per-node 4 -m convserve train DATA --out RUN
     """
-    options: dict[str, Any] = locals() | {"size": None if size is None else parse_size(size)}  # all the arguments
     keep_all_freed_memory()
-    if result := train(**options):
+    result = train(
+        data,
+        out,
+        from_run=from_run,
+        class_depth=class_depth,
+        multi_label=multi_label,
+        arch=arch,
+        prefer=prefer,
+        pretrained=pretrained,
+        size=None if size is None else parse_size(size),
+        resize=resize,
+        epochs=epochs,
+        minutes=minutes,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        flip=flip,
+        precision=precision,
+        target=target,
+        seed=seed,
+        resume=resume,
+        overwrite=overwrite,
+        device=device,
+    )
+    if result:
         print(printable(f"Wrote {result.model} and {result.report} in {result.seconds:.0f} s"))
         print(printable(f"Serve it with: convserve serve {shlex.quote(str(result.model))}"))

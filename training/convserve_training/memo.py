@@ -14,13 +14,15 @@ from convserve_training.data.cache import CachedImages
 from convserve_training.recipe import Recipe
 
 VERSION = 1  # a file of another version is ignored, which costs only time
+TRAINED = "trained"  # stands for the key of a backbone that epochs have changed
 
 Rows = dict[str, Tensor]  # by the digest of the pixels
 
 
 def backbone_key(network: nn.Sequential, recipe: Recipe) -> str:
     """Changes with anything, other than the pixels, that changes what the head reads."""
-    key = hashlib.sha256(repr((recipe.arch, recipe.depths, recipe.size, recipe.mean, recipe.std)).encode())
+    settings = recipe.arch, recipe.depths, recipe.size, recipe.mean, recipe.std, recipe.precision
+    key = hashlib.sha256(repr(settings).encode())
     for weight in network[:-1].state_dict().values():
         key.update(weight.cpu().contiguous().numpy())
     return key.hexdigest()[:16]
@@ -48,6 +50,11 @@ class Memo:
         for table in (self.rows, self.earlier_rows):
             for name in [name for name in table if name.startswith(start)]:
                 del table[name]
+
+    def forget_trained(self) -> None:
+        """After epochs. All that this run has computed is of weights that are gone; a second network's rows stay."""
+        self.rows.clear()
+        self.forget(TRAINED)
 
     def save(self, path: Path) -> None:
         rows = {name: (list(known), torch.stack([*known.values()])) for name, known in self.rows.items()}

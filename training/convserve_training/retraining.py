@@ -32,11 +32,11 @@ def plan_from(earlier: Checkpoint, dataset: Dataset, options: TrainOptions, proc
             f"the data has no training image of {some(absent)}, which the earlier run knows; give its data beside the "
             "new, or leave out --from to drop a class"
         )
-    inherited = old.model_dump(include={"resize", "flip", "seed", "target"})
+    inherited = old.model_dump(include={"resize", "flip", "precision", "seed", "target"})
     same_network = options.arch in (None, old.arch) and options.pretrained in (None, old.pretrained)
     if same_network := same_network and (options.prefer is None or old.prefer is not None):
         choice = {"prefer"} if old.prefer and not options.arch else {"arch"}
-        inherited |= old.model_dump(include={"pretrained", "size", "mean", "std", *choice})
+        inherited |= old.model_dump(include={"pretrained", "size", *choice})
     given = {name: value for name, value in dataclasses.asdict(options).items() if value is not None}
     planned = plan(dataset, TrainOptions(**inherited | given), processes, labels)
     planned = dataclasses.replace(planned, earlier_roles=earlier.roles)
@@ -46,7 +46,7 @@ def plan_from(earlier: Checkpoint, dataset: Dataset, options: TrainOptions, proc
         return planned
 
     trained = earlier.history[earlier.kept].number
-    changes: dict[str, object] = {"warm": old.warm or trained > 0}
+    changes: dict[str, object] = {"warm": old.warm or trained > 0, "mean": old.mean, "std": old.std}
     if options.epochs is None and options.minutes is None:
         changes["epochs"] = trained if old.warm else math.ceil(EPOCH_SHARE * trained)
     if changes["warm"]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from convserve.datasets import Dataset, merged, read_dataset
+from convserve.datasets.samples import split_called
 from convserve.errors import DataError
 from convserve.model import fingerprints
 from convserve.report import formatting, layer_report
@@ -61,7 +62,7 @@ def train(
         if multi_label is None and card:
             multi_label = card.multi_label or None
         with distributed.main_first():
-            sources = [read_dataset(source, class_depth=class_depth, multi_label=multi_label) for source in data]
+            sources = [_read(source, class_depth, multi_label) for source in data]
         dataset = merged(sources, card.labels if card else ())
         note(describe_classes(training_samples(dataset)))
         checkpoint = _shared_start(dataset, run, options, earlier, resuming, distributed)
@@ -88,6 +89,14 @@ def train(
     return run / MODEL
 
 
+def _read(source: Path, class_depth: int | None, multi_label: bool | None) -> Dataset:
+    """A name such as `train` says little, so it gets that of its folder: waste/train."""
+    dataset = read_dataset(source, class_depth=class_depth, multi_label=multi_label)
+    if split_called(source.resolve().stem):
+        return dataset._replace(name=f"{source.resolve().parent.name}/{dataset.name}")
+    return dataset
+
+
 def _run_epochs(
     checkpoint: Checkpoint,
     splits: TrainingSplits,
@@ -110,7 +119,7 @@ def _run_epochs(
             if distributed.is_main:
                 checkpoint.save(run)
     if checkpoint.history[checkpoint.kept].number:
-        features.memo.forget("")  # all of it is of weights that are gone
+        features.memo.forget_trained()
     return checkpoint
 
 
@@ -144,6 +153,7 @@ def _divided(
         cross_validate=is_current and from_features and recipe.epochs == 0 and is_small and not recipe.warm,
         picks_an_epoch=is_current and from_features and recipe.epochs != 0,
         earlier=checkpoint.earlier_roles,
+        warm=recipe.warm,
     )
     return _with_data(checkpoint, splits, run, distributed), splits
 

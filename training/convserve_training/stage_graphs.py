@@ -1,5 +1,7 @@
 """A trained network as ONNX: first as it was exported, then the variants of that."""
 
+import contextlib
+import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +20,7 @@ from convserve.model.file import read_card, save_model
 from convserve.runtime.devices import Engine
 from convserve.runtime.engines import has_openvino
 from convserve.runtime.outputs import Floats, Probabilities
+from convserve.terminal import note
 from convserve_export.from_torch.exporter import export
 from convserve_export.graph_edits import editable, serialised
 from convserve_export.optimize.heads import head_inputs, with_head
@@ -25,7 +28,7 @@ from convserve_export.optimize.inference import Engines, predict, time_models
 from convserve_export.optimize.variants import Network, Variant, variants_of
 from convserve_training.cascading import Bools
 from convserve_training.data.cache import CachedImages
-from convserve_training.memo import Memo
+from convserve_training.memo import TRAINED, Memo
 from convserve_training.stages import Stage
 
 CALIBRATION_IMAGES = 64
@@ -47,7 +50,7 @@ class StageGraphs:
     def of(cls, stage: Stage, path: Path, memo: Memo) -> Self:
         """Where an earlier run had the same backbone, its graphs get the new head."""
         source = stage.checkpoint.source()
-        if not (stored := memo.earlier_graphs.get(stage.key or "")):
+        if not (stored := memo.earlier_graphs.get(_graphs_name(stage))):
             export(source, path)
             keep_outputs(proto := onnx.load(path))
             return cls(stage, path, [Variant("fp32", editable(proto), exact=True)], memo)
@@ -71,9 +74,10 @@ class StageGraphs:
         self.memo.forget(f"{self.stage.key}/int8")  # those were of another calibration
         model, multi_label = self.variants[0].model, images.multi_label
         pixels = images.spread(CALIBRATION_IMAGES)
-        found = variants_of(
-            Network(model, pixels, predict(model, pixels), engines_present(), multi_label), None, exact_only
-        )
+        network = Network(model, pixels, predict(model, pixels), engines_present(), multi_label)
+        note(f"Optimising {self.stage.name}")
+        with contextlib.redirect_stderr(io.StringIO()):  # a line for each rewrite; the card lists those that are kept
+            found = variants_of(network, None, exact_only)
         self.variants[1:] = [
             *[each for each in found[1:] if each.exact][-1:],
             *[each for each in found if not each.exact][-1:],
@@ -98,14 +102,19 @@ class StageGraphs:
         def compute(missing: CachedImages) -> Tensor:
             return torch.cat([torch.from_numpy(run(missing.images(rows).numpy())) for rows in missing.chunks()])
 
-        backbone = self.stage.key or self.stage.name
+        backbone = self.stage.key or TRAINED
         return self.memo.of(f"{backbone}/{'fp32' if variant.exact else variant.name}/{what}", images, compute)
 
     def remember(self, chosen: Variant | None) -> None:
         """Keep the exported graph and the one that is served, for a run that starts from this one."""
         if self.stage.key:
             kept = [each for each in self.variants if each is self.variants[0] or each is chosen]
-            self.memo.graphs[self.stage.key] = [_stored(each) for each in kept]
+            self.memo.graphs[_graphs_name(self.stage)] = [_stored(each) for each in kept]
+
+
+def _graphs_name(stage: Stage) -> str:
+    """A graph takes another head, but keeps the function that ends it."""
+    return f"{stage.key}/{'sigmoid' if stage.checkpoint.card.multi_label else 'softmax'}"
 
 
 def _stored(variant: Variant) -> dict[str, Any]:

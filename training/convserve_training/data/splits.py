@@ -3,26 +3,24 @@
 import contextlib
 import hashlib
 import random
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from convserve.datasets import Dataset, Sample, label_names, truth_matrix
-from convserve.datasets.samples import UNSPLIT, some
+from convserve.datasets.samples import UNSPLIT
 from convserve.errors import DataError
 from convserve.model.card import ModelCard
 from convserve.terminal import note
 from convserve_training.data import cache, findings
 from convserve_training.data.cache import CachedImages
+from convserve_training.data.given_splits import GivenSplit, Grouping, usable_splits
+from convserve_training.data.roles import HELD_BACK, Roles, as_before, look_up, roles_of
 
 HELD_OUT_SHARE = 0.15
 ENOUGH_HELD_OUT, ENOUGH_FOR_A_CLASS = 2000, 20  # beyond the greater of these, images do more good in training
 FEWEST_NEW_IMAGES = 100  # of a split that shares near-duplicates with train; fewer say less than held-out images do
 FOLDS = 10
-_HELD_BACK: list[str] = ["val", "test"]
-
-Roles = dict[str, str]  # "train", "val" or "test", by each digest of an image
-Grouping = Callable[[CachedImages], list[int]]  # a number for each image, which its near-duplicates share
 
 
 @dataclass
@@ -64,7 +62,7 @@ def training_samples(dataset: Dataset) -> list[Sample]:
 def decode(dataset: Dataset, card: ModelCard, folder: Path) -> dict[str, CachedImages]:
     """The readable images of train, and of val and test if the data has them."""
     given = {"train": training_samples(dataset)}
-    given |= {split: dataset.splits[split] for split in _HELD_BACK if split in dataset.splits}
+    given |= {split: dataset.splits[split] for split in HELD_BACK if split in dataset.splits}
     for samples in given.values():  # an unknown class should stop the run before the decoding, not after it
         truth_matrix(samples, card)
     parts = cache.load(given, card, folder)
@@ -84,56 +82,68 @@ def divide(
     cross_validate: bool = False,
     picks_an_epoch: bool = False,
     earlier: Roles | None = None,
+    warm: bool = False,
 ) -> TrainingSplits:
     """Give each image its role. `groups` are those of the train split.
 
     The images that are scored at the end play no part in any choice. So unless the data has both a val and a test
-    split, the images that steer come out of the train split. What an `earlier` run held out stays out of training.
+    split, the images that steer come out of the train split. What an `earlier` run held out stays out of training, and
+    a `warm` network, which has that run's weights, is not scored on what that run trained on.
     """
-    whole = train = parts["train"].grouped(groups)
-    said = [*findings.imbalance(train), *findings.conflicts(train), *findings.duplicates(parts)]
+    earlier, whole = earlier or {}, parts["train"].grouped(groups)
+    inherited = {digest: role for digest, role in earlier.items() if warm and role == "train"}
+    learnt = roles_of({"train": whole}) | inherited
+    said = [*findings.imbalance(whole), *findings.conflicts(whole), *findings.duplicates(parts)]
     said += findings.repeated_shots(groups)
-    usable, known = list(parts)[1:], set(train.digests)
-    while usable and known.issuperset(parts[usable[-1]].digests):
-        said.append(f"The {usable.pop()} split is not used, as all of its images are copies of training images.")
-    new = {split: _new_images(whole, parts[split], split, grouping, said) for split in usable}
+    given = usable_splits(parts, groups, grouping, learnt, said)
+    given_roles = roles_of({split.name: split.whole for split in given})
+    train, val, test = as_before(whole, earlier, given_roles, said)
+    # Beside a given split, later scores are on that alone, so the images that steer need not count as new.
+    seen = train + val if given else None
 
-    earlier, given = earlier or {}, {split: parts[split] for split in usable}
-    train, val, test = _as_before(train, earlier, set(_roles(given)), said)
-    if len(train) < len(whole):
-        whole = train + val
-    # Where the earlier run held images out, only new ones join them, as its network may have learnt the others.
-    learnt = earlier if "val" in earlier.values() else {}
-    folds, cross_validate = None, cross_validate and not (test and not usable)
-    if len(usable) == 2:
-        val += new["val"][0] if cross_validate else parts["val"]
-    if cross_validate:
+    def hold_out(images: CachedImages, start: CachedImages) -> tuple[CachedImages, CachedImages]:
+        """Only new images join those that an earlier run held out, as its network may have learnt the others."""
+        return _hold_out(images, start, seed, earlier if start or warm else {})
+
+    folds = None
+    if cross_validate and (given or not test):
         folds = deal(train, seed)
-    elif len(usable) < 2:
-        train, val = _hold_out(train, val, seed, learnt)
+        if len(given) == 2:  # the final head answers these, so they must not be copies of what it learns
+            new = given[0].new
+            val += new.subset([at for at, role in enumerate(look_up(new, learnt)) if not role])
+    elif len(given) == 2:
+        val += given[0].whole
+    else:
+        train, val = hold_out(train, val)
     if not val and folds is None:
         raise DataError("none of the images that the earlier run validated on is in the data; give its data too")
-    name = f"{dataset.name}, {'cross-validated' if cross_validate else 'held out for validation'}"
-    splits = TrainingSplits(train, val, folds, None, name, (whole if usable else train).fingerprints(), said)
-
-    if usable:
-        scored, (images, shares) = usable[-1], new[usable[-1]]
-        if shares and len(images) < FEWEST_NEW_IMAGES:
-            said.append(f"Too few images of the {scored} split are new, so it does not give the stated accuracy.")
-        else:
-            readable = {sample.path for sample in parts[scored].samples}
-            splits.scored = images.samples + [each for each in dataset.splits[scored] if each.path not in readable]
-            splits.scored_name = dataset.describe(scored) + " without near-duplicates of training images" * shares
-            said += findings.unscored(train, images, scored)
-    elif picks_an_epoch or test:
+    if not given and (picks_an_epoch or test):
         with contextlib.suppress(DataError):  # two images of each class cannot fill three roles
-            splits.train, test = _hold_out(train, test, seed, learnt)
-        if test:
-            splits.scored, splits.scored_name = test.samples, f"{dataset.name}, held out for testing"
-            splits.trained_on = splits.train.fingerprints()
-    splits.roles = _roles(given) | _roles({"test": test, "val": val, "train": splits.train})
+            train, test = hold_out(train, test)
+
+    how = "held out for validation" if folds is None else "cross-validated"
+    scored, name = _scored(dataset, given, train, test, said) or (None, f"{dataset.name}, {how}")
+    trained_on = (seen or train).fingerprints() | set(map(bytes.fromhex, inherited))
+    roles = earlier | given_roles | roles_of({"test": test, "val": val, "train": train}) | inherited
     note(*said)
-    return splits
+    return TrainingSplits(train, val, folds, scored, name, trained_on, said, roles)
+
+
+def _scored(
+    dataset: Dataset, given: list[GivenSplit], train: CachedImages, test: CachedImages, said: list[str]
+) -> tuple[list[Sample], str] | None:
+    """The images that give the stated accuracy, and their name. `test` was held out of the train split."""
+    if not given:
+        said += findings.unscored(train, test, "test") if test else []
+        return (test.samples, f"{dataset.name}, held out for testing") if test else None
+    name, whole, new, is_pruned = given[-1]
+    if is_pruned and len(new) < FEWEST_NEW_IMAGES:
+        said.append(f"Too few images of the {name} split are new, so it does not give the stated accuracy.")
+        return None
+    said += findings.unscored(train, new, name)
+    readable = {sample.path for sample in whole.samples}
+    unreadable = [sample for sample in dataset.splits[name] if sample.path not in readable]
+    return new.samples + unreadable, dataset.describe(name) + " without near-duplicates of training images" * is_pruned
 
 
 def deal(images: CachedImages, seed: int) -> list[int]:
@@ -144,55 +154,16 @@ def deal(images: CachedImages, seed: int) -> list[int]:
     return [fold_of[sample.group] for sample in images.samples]
 
 
-def _new_images(
-    train: CachedImages, other: CachedImages, split: str, grouping: Grouping, said: list[str]
-) -> tuple[CachedImages, bool]:
-    """`other` with its groups, and whether so many were near-duplicates of training images that those are left out."""
-    groups, known = grouping(train + other), set(train.digests)
-    twin_of = dict(zip(groups, train.samples, strict=False))
-    other, groups = other.grouped([(split, group) for group in groups[len(train) :]]), groups[len(train) :]
-    near = [at for at, group in enumerate(groups) if group in twin_of and other.digests[at] not in known]
-    if len(near) <= findings.NOTABLE_SHARE * len(other):
-        return other, False
-    pairs = [f"{other.samples[at].path} ~ {twin_of[groups[at]].path}" for at in near]
-    said.append(
-        f"{len(near):,} of {len(other):,} {split} images are near-duplicates of training images, which would flatter "
-        f"the score: {some(pairs, 3)}."
-    )
-    return other.subset([at for at, group in enumerate(groups) if group not in twin_of]), True
+def _hold_out(
+    images: CachedImages, start: CachedImages, seed: int, earlier: Roles
+) -> tuple[CachedImages, CachedImages]:
+    """Add the same share of each class to `start`, from the groups that have no `earlier` role.
 
-
-def _roles(parts: dict[str, CachedImages]) -> Roles:
-    """An image that is in several parts has the role of the last."""
-    return {digest.hex(): role for role, images in parts.items() for digest in sorted(images.fingerprints())}
-
-
-def _role_of(images: CachedImages, roles: Roles) -> list[str | None]:
-    pairs = zip(images.digests, images.file_digests, strict=True)
-    return [roles.get(pixels) or roles.get(file or "") for pixels, file in pairs]
-
-
-def _as_before(
-    images: CachedImages, earlier: Roles, elsewhere: set[str], said: list[str]
-) -> tuple[CachedImages, CachedImages, CachedImages]:
-    """Train, val and test. A new image goes with a held-out near-duplicate. Those held `elsewhere` are left out."""
-    pairs = list(zip(images.samples, _role_of(images, earlier), strict=True))
-    held = {sample.group: role for sample, role in pairs if role in _HELD_BACK}
-    roles = [role or held.get(sample.group, "train") for sample, role in pairs]
-    if count := len(roles) - roles.count("train"):
-        said.append(f"{count:,} images stay out of training, as the earlier run held out them or a near-duplicate.")
-    roles = [role if role == "train" or images.digests[at] not in elsewhere else "" for at, role in enumerate(roles)]
-    train, val, test = (
-        images.subset([at for at, role in enumerate(roles) if role == wanted]) for wanted in ("train", *_HELD_BACK)
-    )
-    return train, val, test
-
-
-def _hold_out(images: CachedImages, start: CachedImages, seed: int, learnt: Roles) -> tuple[CachedImages, CachedImages]:
-    """Add the same share of each class to `start`. Groups stay whole, or validation would reward memory."""
+    Groups stay whole, or validation would reward memory.
+    """
     strata = _strata(images)
     share = min(HELD_OUT_SHARE, max(ENOUGH_HELD_OUT, ENOUGH_FOR_A_CLASS * len(strata)) / len(images))
-    old = {sample.group for sample, role in zip(images.samples, _role_of(images, learnt), strict=True) if role}
+    old = {sample.group for sample, role in zip(images.samples, look_up(images, earlier), strict=True) if role}
     chooser, held = random.Random(seed), set[str | None]()
     for groups in strata.values():
         free = [group for group in groups if group not in old]
