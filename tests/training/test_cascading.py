@@ -35,9 +35,15 @@ def test_a_second_network_that_is_no_better_is_left_out(prefer):
     assert Answers(first, second, TRUTHS, False).route(prefer) == FIRST_ALONE
 
 
-def test_a_gain_of_half_a_point_is_taken_only_for_accuracy():
-    answers = Answers(answering([0, 1], RISING), answering([], 0.9), TRUTHS, False)
+def test_a_gain_of_one_image_is_taken_only_for_accuracy():
+    hard = [*range(100, 140)]
+    answers = Answers(answering([0, *hard], RISING), answering(hard, 0.9), TRUTHS, False)
     assert (answers.route("speed"), answers.route("accuracy").threshold) == (FIRST_ALONE, EVERY_IMAGE)
+
+
+def test_the_same_gain_is_taken_for_speed_too_where_it_halves_the_mistakes():
+    answers = Answers(answering([0, 100], RISING), answering([100], 0.9), TRUTHS, False)
+    assert answers.route("speed").unsure(answers.first, False)[:12].tolist() == [True] * 10 + [False] * 2
 
 
 def test_a_lucky_cut_is_not_taken_for_a_gain():

@@ -13,6 +13,7 @@ from convserve_training.config import Preference
 Bools = NDArray[np.bool_]
 
 KEPT = 0.9925  # of the best merit; the rest of optimize's 1% is left for int8
+MORE_MISTAKES = 0.1  # at most, as a share of the best's: at 97% right, what KEPT allows would be a quarter more
 SHARES = np.linspace(0, 1, 41)[1:-1]
 EVERY_IMAGE = 2.0  # no margin is above 1
 
@@ -54,9 +55,11 @@ class Answers(NamedTuple):
         if prefer == "accuracy" or best == FIRST_ALONE:
             return best
         # From where the curve stays high enough, for the same reason.
-        starts = {key: np.flatnonzero([True, *(curve < KEPT * ends[best])])[-1] for key, curve in curves.items()}
-        average = min(starts, key=starts.__getitem__)
-        return Routing(thresholds[starts[average]], average) if starts[average] else FIRST_ALONE
+        allowed = min((1 - KEPT) * ends[best], MORE_MISTAKES * (1 - ends[best]))
+        # The cut is fitted to these images, so new ones lose about one more (conformal risk control).
+        enough = ends[best] - max(0, allowed - 1 / len(self.truths))
+        start = np.flatnonzero([True, *(curves[best.average] < enough)])[-1]
+        return Routing(thresholds[start], best.average) if start else FIRST_ALONE
 
     def _merit(self, routing: Routing) -> float:
         return merit(routing.combine(self.first, self.second, self.multi_label), self.truths, self.multi_label)

@@ -106,9 +106,9 @@ class StageGraphs:
         return self.memo.of(f"{backbone}/{'fp32' if variant.exact else variant.name}/{what}", images, compute)
 
     def remember(self, chosen: Variant | None) -> None:
-        """Keep the exported graph and the one that is served, for a run that starts from this one."""
+        """Keep the exported graph, the one that is served and the int8 one, for a run that starts from this one."""
         if self.stage.key:
-            kept = [each for each in self.variants if each is self.variants[0] or each is chosen]
+            kept = [each for each in self.variants if each is self.variants[0] or each is chosen or not each.exact]
             self.memo.graphs[_graphs_name(self.stage)] = [_stored(each) for each in kept]
 
 

@@ -102,15 +102,20 @@ def check_choice(device: Device, engine: Engine) -> None:
         raise DeviceError(f"engine openvino is for the CPU, not for {device}; leave out --engine or --device")
 
 
-def seconds_per_image(sessions: Sequence[Session], pixels: Pixels, seconds: float = TIMING_S) -> list[float]:
+def seconds_per_image(
+    sessions: Sequence[Session],
+    pixels: Pixels,
+    seconds: float = TIMING_S,
+    clock: Callable[[], float] = time.perf_counter,
+) -> list[float]:
     """Each session's best time, with about `seconds` spent on each. They take turns, so that other work hits all."""
     rounds: list[list[float]] = []
     while not rounds or (len(rounds) < 20 and sum(map(sum, rounds)) < seconds * len(sessions)):
         rounds.append([])
         for session in sessions:
-            start = time.perf_counter()
+            start = clock()
             session.run(pixels)
-            rounds[-1].append(time.perf_counter() - start)
+            rounds[-1].append(clock() - start)
     return [min(times) / len(pixels) for times in zip(*rounds, strict=True)]
 
 

@@ -1,6 +1,8 @@
 """Running a graph as a loaded server does: on the CPU in one thread for each core, on a GPU in one thread."""
 
 import contextlib
+import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -28,6 +30,8 @@ Engines = tuple[Engine, ...]
 BATCH = 4  # the middle of what a server's lane takes
 GPU_BATCH = 16
 _TIMING_S = 0.1  # for each model and engine
+# CPU time, so that other programs do not decide which variant wins. Windows counts it only in steps of 16 ms.
+_CLOCK = time.perf_counter if sys.platform == "win32" else time.process_time
 _MOST_THREADS = 8  # each holds a batch's activations
 
 
@@ -110,7 +114,7 @@ def time_models(models: Sequence[ir.Model], engines: Engines, pixels: Pixels) ->
     for session in sessions:  # a first run sets up memory
         session.run(pixels[:1])
     batch = pixels[: GROUP - 1]  # more would have OpenVINO compile for groups while it is being timed
-    return np.reshape(seconds_per_image(sessions, batch, _TIMING_S), (len(models), len(engines)))
+    return np.reshape(seconds_per_image(sessions, batch, _TIMING_S, _CLOCK), (len(models), len(engines)))
 
 
 class _GpuSession(Session):
