@@ -23,17 +23,21 @@ def test_every_step_states_an_accuracy_that_new_images_bear_out(real_data, tmp_p
         for path in sorted(folder.iterdir())[:60]:
             shutil.copy(path, photos / folder.name)
     convserve("train", photos, "--out", run, "--arch", "small", "--epochs", 15)
-    stated = Classifier(run / "model.onnx").card.accuracy
+    card = Classifier(run / "model.onnx").card
+    stated, learnt = card.accuracy, card.provenance["training_images"]
+    assert learnt + stated.images == 600
+    assert 90 <= stated.images < 100  # 15%, and the near-duplicates of those
 
     for options in ([], ["--force"]):
         done = convserve("optimize", run / "model.onnx", "--data", photos, "--out", fast, *options)
-        assert "Left out 510 images" in done.stderr
+        assert f"Left out {learnt} images" in done.stderr
         assert Classifier(fast).card.accuracy.top1 <= stated.top1
     again, memorised, fresh = (
         json.loads(convserve("eval", fast, *arguments, "--json").stdout)
         for arguments in ([photos, "--record"], [photos, "--include-training"], [new])
     )
-    assert (again["images"], again["trained_on"], fresh["images"] + fresh["trained_on"]) == (90, 510, 10_000)
+    assert (again["images"], again["trained_on"]) == (stated.images, learnt)
+    assert fresh["images"] + fresh["trained_on"] == 10_000
     with serving(fast) as server:
         served, reference = server.get("/models/fast").json["accuracy"], server.metric("convserve_reference_confidence")
     assert served["top1"] == pytest.approx(fresh["top1"], abs=0.105)  # the 95% interval of 90 images
