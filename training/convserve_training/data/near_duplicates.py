@@ -11,7 +11,8 @@ from convserve_training.data.cache import CachedImages
 
 # Two images are near-duplicates if they are under half as far apart as each is from its 20th nearest neighbour.
 # That follows the data, where a fixed distance joins all inspection images, or no photos.
-NEIGHBOUR, RATIO = 20, 0.5
+# Thumbnails must be closer still: at a half, they join a quarter of Fashion-MNIST, whose garments merely look alike.
+NEIGHBOUR, RATIO_FOR_FEATURES, RATIO_FOR_THUMBNAILS = 20, 0.5, 0.25
 # In a burst of over 20 shots that neighbour is a twin too, so it counts as being at least this far away.
 LEAST_FOR_FEATURES, LEAST_FOR_THUMBNAILS = 0.2, 0.002
 THUMBNAIL_PX = 12
@@ -40,8 +41,10 @@ def groups_of(images: CachedImages, features: Tensor | None = None) -> list[int]
     ranks = torch.tensor([min(NEIGHBOUR, counts[name] // 2) for name in names])
     points = _thumbnails(images) if features is None else features / (features.std(dim=0) + 0.1 * _spread(features))
     points = normalize(points - points.mean(dim=0)).nan_to_num()
-    least = LEAST_FOR_THUMBNAILS if features is None else LEAST_FOR_FEATURES
-    for _, one, other in sorted(pair for part in _parts(points) for pair in _close_pairs(points, part, ranks, least)):
+    limits = (
+        (LEAST_FOR_THUMBNAILS, RATIO_FOR_THUMBNAILS) if features is None else (LEAST_FOR_FEATURES, RATIO_FOR_FEATURES)
+    )
+    for _, one, other in sorted(pair for part in _parts(points) for pair in _close_pairs(points, part, ranks, *limits)):
         ours, theirs = root(one), root(other)
         # A chain of likenesses must not swallow a class, which could then not be both learnt and scored.
         if ours != theirs and names[one] == names[other] and 2 * (sizes[ours] + sizes[theirs]) <= counts[names[one]]:
@@ -75,10 +78,12 @@ def _parts(points: Tensor, rows: Tensor | None = None) -> Iterator[Tensor]:
         yield from _parts(points, half)
 
 
-def _close_pairs(points: Tensor, rows: Tensor, ranks: Tensor, least: float) -> Iterator[tuple[float, int, int]]:
+def _close_pairs(
+    points: Tensor, rows: Tensor, ranks: Tensor, least: float, ratio: float
+) -> Iterator[tuple[float, int, int]]:
     """The ratio and the two positions of each pair of near-duplicates among `rows`."""
     distances, nearest = (1 - points[rows] @ points[rows].T).topk(min(NEIGHBOUR + 1, len(rows)), largest=False)
     usual = distances.gather(1, ranks[rows, None]).clamp(min=least)  # the nearest of all is the image itself
     ratios = distances / (usual * usual[nearest, 0]).sqrt()
-    ones, places = (ratios < RATIO).nonzero(as_tuple=True)
+    ones, places = (ratios < ratio).nonzero(as_tuple=True)
     return zip(ratios[ones, places].tolist(), rows[ones].tolist(), rows[nearest[ones, places]].tolist(), strict=True)
