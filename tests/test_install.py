@@ -30,8 +30,9 @@ def test_every_pinned_package_accepts_the_oldest_python_that_we_do():
     assert {name: need for name, need in needs.items() if "3.11.0" not in SpecifierSet(need)} == {}
 
 
-@pytest.mark.real_data
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize(  # pip builds the same wheel from git, so CI takes only that route
+    "route", [pytest.param("wheel", marks=pytest.mark.soak), pytest.param("git", marks=pytest.mark.real_data)]
+)
 def test_a_plain_install_serves_the_bundled_model_without_torch(route, real_data, tmp_path):
     if route == "wheel":
         subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, CHECKOUT], check=True)

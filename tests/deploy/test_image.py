@@ -201,7 +201,7 @@ def test_a_model_is_baked_in_by_one_argument(builder, tmp_path):
         assert server.post("/predict", plain("blue")).json["predictions"][0]["label"] == "blue"
 
 
-@pytest.mark.real_data
+@pytest.mark.soak
 def test_one_argument_adds_openvino_and_slimming_leaves_it_whole(builder, tmp_path):
     image = builder.build(OPENVINO="yes")
     print(f"{image.megabytes() - builder.open('base').megabytes():.0f} MB over the base")
