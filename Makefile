@@ -27,7 +27,7 @@ test: $(VENV)/.dev
 test-real: $(VENV)/.dev
 	$(BIN)/pytest -m real_data $(PARALLEL) $(ARGS)
 
-# Overload, memory and response times. Run it on an otherwise idle machine.
+# Overload, memory, response times and the longest runs on real data. Run it on an otherwise idle machine.
 soak: $(VENV)/.dev
 	$(BIN)/pytest -m soak -s $(ARGS)
 

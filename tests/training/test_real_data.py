@@ -7,11 +7,10 @@ from convserve.datasets import read_dataset
 from convserve.evaluation import evaluate
 from kit import serving
 
-pytestmark = pytest.mark.real_data
-
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")  # Debian's dataset-fashion-mnist
 
 
+@pytest.mark.soak
 def test_a_few_hundred_photos_with_no_options_give_a_model_that_serves(real_data, tmp_path):
     flowers = real_data("flowers")
     train(flowers, tmp_path / "flowers")
@@ -24,6 +23,7 @@ def test_a_few_hundred_photos_with_no_options_give_a_model_that_serves(real_data
     assert accuracy["top1"] >= 0.96
 
 
+@pytest.mark.real_data
 def test_one_epoch_on_the_original_fashion_mnist_files(tmp_path):
     card = Classifier(train(FASHION_MNIST, tmp_path, epochs=1)).card
     assert (card.resize.shape, card.accuracy.images, "Ankle boot" in card.labels) == ((28, 28, 1), 10_000, True)
@@ -31,6 +31,7 @@ def test_one_epoch_on_the_original_fashion_mnist_files(tmp_path):
     assert card.accuracy.confidence == pytest.approx(card.accuracy.top1, abs=0.02)
 
 
+@pytest.mark.real_data
 def test_the_bundled_model_is_as_good_as_its_card_says(real_data):
     classifier = Classifier(engine="onnxruntime")
     result, stated = (

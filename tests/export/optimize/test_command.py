@@ -194,7 +194,7 @@ def test_help_needs_no_numpy_and_the_work_no_torch():
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
-@pytest.mark.real_data
+@pytest.mark.soak
 def test_resnet18_in_int8_stays_close_to_fp32(resnet18, real_data, tmp_path):
     out, calibrate = tmp_path / "fast.onnx", real_data("imagenet-full")
     convserve("optimize", resnet18, "--data", real_data("imagenet-val"), "--calibrate", calibrate, "--out", out)
