@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from convserve.runtime.cascade import margins
 from convserve.runtime.outputs import Probabilities
 from convserve_export.optimize.comparison import mean_average_precision
+from convserve_export.optimize.scoring import SAFE_MARGIN_IMAGES
 from convserve_training.config import Preference
 
 Bools = NDArray[np.bool_]
@@ -52,14 +53,14 @@ class Answers(NamedTuple):
         # Only the ends count as the best, as the highest of many noisy points is mostly luck.
         ends = {FIRST_ALONE: curves[True][0]} | {Routing(EVERY_IMAGE, key): curve[-1] for key, curve in curves.items()}
         best = max(ends, key=ends.__getitem__)
-        if prefer == "accuracy" or best == FIRST_ALONE:
+        if prefer == "accuracy":
             return best
-        # From where the curve stays high enough, for the same reason.
         allowed = min((1 - KEPT) * ends[best], MORE_MISTAKES * (1 - ends[best]))
-        # The cut is fitted to these images, so new ones lose about one more (conformal risk control).
-        enough = ends[best] - max(0, allowed - 1 / len(self.truths))
-        start = np.flatnonzero([True, *(curves[best.average] < enough)])[-1]
-        return Routing(thresholds[start], best.average) if start else FIRST_ALONE
+        if ends[FIRST_ALONE] >= ends[best] - allowed:
+            return FIRST_ALONE
+        # From where the curve stays high enough, for the same reason.
+        enough = ends[best] - max(0, allowed - SAFE_MARGIN_IMAGES / len(self.truths))
+        return Routing(thresholds[np.flatnonzero(curves[best.average] < enough)[-1] + 1], best.average)
 
     def _merit(self, routing: Routing) -> float:
         return merit(routing.combine(self.first, self.second, self.multi_label), self.truths, self.multi_label)
