@@ -27,8 +27,8 @@ def page_response(path: str, status: int = 200, headers: dict[str, str] | None =
 @functools.cache
 def _assembled(path: str) -> tuple[str, str]:
     """The HTML, and a policy under which the browser runs no other script and contacts no other host."""
-    style, common, html, *scripts = (
-        (FOLDER / name).read_text("utf-8") for name in ("style.css", "common.js", *PAGES[path].split())
+    style, notices, common, html, *scripts = (
+        (FOLDER / name).read_text("utf-8") for name in ("style.css", "notices.html", "common.js", *PAGES[path].split())
     )
     script = "\n".join([common, *scripts])
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -36,4 +36,5 @@ def _assembled(path: str) -> tuple[str, str]:
         "default-src 'none'; connect-src 'self'; img-src data: blob:; style-src 'unsafe-inline'; "
         f"script-src 'sha256-{digest}'; base-uri 'none'; form-action 'none'"
     )
+    html = html.replace("<!-- notices -->\n", notices)
     return html.replace("/* style */", style).replace("/* script */", script), policy
