@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from convserve.errors import ConvserveError
 from convserve.model.card import Accuracy, Thresholds
@@ -88,9 +87,9 @@ def train(
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from convserve.model.file import read_card, read_model
     from convserve_training import run
-    from convserve_training.run_folder import PAGE
+    from convserve_training.run_folder import PAGE, IfExists
 
-    if_exists: Literal["resume", "overwrite", "refuse"] = "resume" if resume else "overwrite" if overwrite else "refuse"
+    if_exists: IfExists = "resume" if resume else "overwrite" if overwrite else "refuse"
     model = run.train(sources, Path(out), options, if_exists, device, started, class_depth, multi_label, earlier)
     if not model or not (card := read_card(read_model(model))):
         return None

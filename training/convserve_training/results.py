@@ -65,10 +65,10 @@ def publish(stages: list[Stage], splits: TrainingSplits, model: DeviceModel, mem
 
     files = [SUSPECTS, REPORT, PAGE, MODEL]
     checkpoint = _rated(stages[0], splits, how, None if card.stages else result)
-    if selection.uses_second:
+    if card.is_cascade:
         checkpoint = dataclasses.replace(checkpoint, second=_rated(stages[1], splits, how, None))
     if card.stages:
-        _write_float_model(scratch / f"{int(selection.uses_second)}.onnx", checkpoint, scratch / FLOAT_MODEL)
+        _write_float_model(scratch / f"{int(card.is_cascade)}.onnx", checkpoint, scratch / FLOAT_MODEL)
         files.insert(0, FLOAT_MODEL)
     if memo.graphs:
         memo.save(scratch / MEMO)

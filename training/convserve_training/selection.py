@@ -43,7 +43,6 @@ class Selection:
     trials: list[Trial]  # the last is the one that is served
     probabilities: Probabilities  # of the held-out images, as it answers them
     distances: Floats | None
-    uses_second: bool
 
 
 def select(stages: list[Stage], images: CachedImages, name: str, memo: Memo, out: Path) -> Selection:
@@ -94,7 +93,7 @@ def select(stages: list[Stage], images: CachedImages, name: str, memo: Memo, out
     distances, cut = (unknown.distances, unknown.cut) if unknown else (None, None)
     card.thresholds = fit_thresholds(card, probabilities, truths, groups, recipe.target, distances, cut)
     save_model(model, card, out)
-    return Selection(card, trials, probabilities, distances, len(used) > 1)
+    return Selection(card, trials, probabilities, distances)
 
 
 def _with_distance(
